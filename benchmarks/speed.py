@@ -20,10 +20,9 @@ from speed_baselines import fastest_algorithm_2, gradient_pass
 from timing import compared, seconds, spread, timed
 
 import keras_ctk as ctk
-from keras_ctk._data.examples import reusable
-from keras_ctk._data.sources import open_source
+from keras_ctk._data.examples import open_examples
 from keras_ctk._jacobian.linearisation import linearise
-from keras_ctk._network.anatomy import expected_inputs
+from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._sharpness.estimators import Estimator
 from keras_ctk._sharpness.rounds import Rounds
 
@@ -81,7 +80,7 @@ class Suite:
                 ctk.connectivity_sharpness(model, x, seed=int(rng.integers(1000)))
 
             first = seconds(whole)
-            examples = reusable(open_source(x, expected=expected_inputs(model)), None)
+            examples = open_examples((x,), expected_inputs(model))
             linear = linearise(model, examples.probe.x, None, "auto", "connectivity", "auto")
             estimator = Estimator(linear, "auto", None, 2**32)
 

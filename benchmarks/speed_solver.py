@@ -8,25 +8,25 @@ from speed_baselines import Algorithm1, gradient_pass
 from timing import compared, seconds, timed
 
 import keras_ctk as ctk
-from keras_ctk._face.problems import open_problem
+from keras_ctk._curvature.options import open_curvature
+from keras_ctk._curvature.sketch import Sketch
 from keras_ctk._linalg.cg import conjugate_gradients
-from keras_ctk._posterior.sketch import Sketch
 
 SAMPLES, FOLLOWED, MOST_PASSES, TOLERANCE = 32, 2, 200, 0.05
 NOISE = np.ones(1)
 
 
-def problem_of(model, x, y, **settings):
-    problem = open_problem(model, x, y, "connectivity", None)
-    settings = dataclasses.replace(problem.settings, **settings)
-    return type(problem)(problem.labeller, problem.examples, settings, None)
+def curvature_of(model, x, y, **settings):
+    curvature = open_curvature(model, x, y, "connectivity", None)
+    settings = dataclasses.replace(curvature.settings, **settings)
+    return dataclasses.replace(curvature, settings=settings).with_totals()
 
 
 def product(model, x, y, repeats):
-    problem = problem_of(model, x, y, num_samples=SAMPLES)
-    vectors = tf.random.stateless_normal([SAMPLES, problem.linear.size], [0, 0])
+    curvature = curvature_of(model, x, y, num_samples=SAMPLES)
+    vectors = tf.random.stateless_normal([SAMPLES, curvature.linear.size], [0, 0])
     ours, baseline = timed(
-        [lambda: problem.curvature(vectors, NOISE), gradient_pass(model, x, y)], repeats
+        [lambda: curvature.product(vectors, NOISE), gradient_pass(model, x, y)], repeats
     )
     return compared(ours, SAMPLES * baseline, examples=len(x))
 
@@ -74,14 +74,14 @@ def rto(model, x, y, x_test):
 
 
 def _solved(model, x, y, right):
-    problem = problem_of(model, x, y, rank=2000)
+    curvature = curvature_of(model, x, y, rank=2000)
     states = conjugate_gradients(
-        lambda vectors: vectors + problem.curvature(vectors, NOISE)[0],
-        Sketch(problem, NOISE).preconditioner(NOISE),
+        lambda vectors: vectors + curvature.product(vectors, NOISE)[0],
+        Sketch(curvature, NOISE, 1.0).preconditioner(NOISE),
         0 * right,
         right,
         xla=False,
     )
     solution = next(s for s in states if tf.norm(s.residual) < 1e-4 * tf.norm(right)).solution
-    parts = zip(*map(problem.linear.network.split, solution), strict=True)
+    parts = zip(*map(curvature.linear.network.split, solution), strict=True)
     return [tf.stack(part) for part in parts]

@@ -1,20 +1,29 @@
 """Scale-invariant sharpness and Bayesian predictions for Keras models."""
 
-from keras_ctk import bounds, layers, likelihoods, metrics, plots, rescale, sharpness
-from keras_ctk._base.doubt import ReliabilityWarning
+from keras_ctk import (
+    _released,  # noqa: F401
+    bounds,
+    layers,
+    likelihoods,
+    metrics,
+    plots,
+    rescale,
+    sharpness,
+)
+from keras_ctk._base.warnings import ReliabilityWarning
 from keras_ctk._bounds.result import Bound
-from keras_ctk._face.bound import pac_bayes_bound
-from keras_ctk._face.bound_callback import BoundCallback
-from keras_ctk._face.callback import CSCallback
-from keras_ctk._face.ewc import EWC
-from keras_ctk._face.fisher import fisher_diagonal
-from keras_ctk._face.laplace import ConnectivityLaplace, LinearizedLaplace
-from keras_ctk._face.wrapper import Uncertainty
+from keras_ctk._callbacks.bound import BoundCallback
+from keras_ctk._callbacks.connectivity_sharpness import CSCallback
+from keras_ctk._continual.ewc import EWC
+from keras_ctk._curvature.fisher import fisher_diagonal
 from keras_ctk._kernels.matrix import connectivity_kernel, neural_tangent_kernel
 from keras_ctk._kernels.spectrum import Spectrum, kernel_spectrum
 from keras_ctk._linalg.estimate import Estimate
-from keras_ctk._posterior.fitting import Report
+from keras_ctk._posterior.report import Report
 from keras_ctk._sharpness.connectivity import Sharpness, connectivity_sharpness
+from keras_ctk._wrappers.laplace import ConnectivityLaplace, LinearizedLaplace
+from keras_ctk._wrappers.pac_bayes import pac_bayes_bound
+from keras_ctk._wrappers.predicting import Uncertainty
 
 __all__ = [
     "EWC",

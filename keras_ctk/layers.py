@@ -1,5 +1,5 @@
 """Layers."""
 
-from keras_ctk._face.connectivity_layer import Connectivity
+from keras_ctk._wrappers.connectivity_layer import Connectivity
 
 __all__ = ["Connectivity"]

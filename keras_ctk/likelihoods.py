@@ -1,5 +1,5 @@
 """Likelihoods that need more than a name."""
 
-from keras_ctk._likelihoods.heteroscedastic import Heteroscedastic
+from keras_ctk._likelihoods.families.heteroscedastic import Heteroscedastic
 
 __all__ = ["Heteroscedastic"]

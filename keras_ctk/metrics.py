@@ -1,14 +1,14 @@
 """Measures of how good predicted probabilities are, and bounds on the true error."""
 
-from keras_ctk._face.bound_metrics import GibbsError, HoldoutBound, PACBayesBound, PosteriorKL
-from keras_ctk._face.metrics import (
+from keras_ctk._metrics.bounds import GibbsError, HoldoutBound, PACBayesBound, PosteriorKL
+from keras_ctk._metrics.scores import (
     CRPS,
     BrierScore,
     ExpectedCalibrationError,
     IntervalCoverage,
     NegativeLogLikelihood,
 )
-from keras_ctk._face.unfamiliar import unfamiliar_auroc
+from keras_ctk._metrics.unfamiliar import unfamiliar_auroc
 
 __all__ = [
     "CRPS",

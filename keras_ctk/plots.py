@@ -3,14 +3,9 @@
 Each function draws on the `Axes` that it is given, or on a new one, and returns it.
 """
 
-from keras_ctk._face.plots import (
-    bound_terms,
-    intervals,
-    reliability,
-    sharpness_by_layer,
-    sharpness_curve,
-    spectral_density,
-)
+from keras_ctk._plots.bounds import bound_terms
+from keras_ctk._plots.predictions import intervals, reliability
+from keras_ctk._plots.sharpness import sharpness_by_layer, sharpness_curve, spectral_density
 
 __all__ = [
     "bound_terms",

@@ -1,7 +1,8 @@
 """The paper's other measures of sharpness, and its statistics for comparing them."""
 
-from keras_ctk._face.measure_callback import Callback
-from keras_ctk._face.measures import (
+from keras_ctk._callbacks.measure import Callback
+from keras_ctk._sharpness.correlation import Correlations, correlate
+from keras_ctk._sharpness.measures import (
     adaptive_sharpness,
     fisher_rao,
     fisher_trace,
@@ -13,7 +14,6 @@ from keras_ctk._face.measures import (
     sharpness_mag,
     sharpness_orig,
 )
-from keras_ctk._sharpness.correlation import Correlations, correlate
 
 __all__ = [
     "Callback",

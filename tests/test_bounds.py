@@ -35,7 +35,7 @@ def gaussian_kl(mean, covariance, alpha):
 
 def dense_q(result):
     """μ and α²(I − UDUᵀ), from the arrays that the posterior predicts with."""
-    arrays = {k: v.numpy() for k, v in result.posterior._held.fitted.predictor.arrays.items()}
+    arrays = {k: v.numpy() for k, v in result.posterior._untracked.fitted.predictor.arrays.items()}
     alpha, u = arrays["prior_scale"], arrays["basis"].T
     d = 1 - 1 / (1 + alpha**2 * arrays["eigenvalues"])
     return arrays["mean"][0].astype(float), alpha**2 * (np.eye(len(u)) - u * d @ u.T)

@@ -7,7 +7,7 @@ import tensorflow as tf
 import zoo
 
 import keras_ctk as ctk
-from keras_ctk._posterior.rto import Sampler
+from keras_ctk._posterior.methods.rto import Sampler
 
 ALPHA, SIGMA = 0.7, 0.3
 

@@ -16,9 +16,9 @@ import keras_ctk as ctk
 from keras_ctk._base import seeds
 from keras_ctk._data.pipelines import never_ends
 from keras_ctk._data.step import Step
-from keras_ctk._jacobian.cache import anatomy_of
+from keras_ctk._jacobian.cache import structure_of
 from keras_ctk._jacobian.linearisation import Linearisation
-from keras_ctk._linalg import cg, shrinkage
+from keras_ctk._linalg import cg, low_rank
 from keras_ctk._network import internals
 from keras_ctk._network.call import PureModel
 from keras_ctk._network.network import Reading
@@ -32,7 +32,7 @@ def linearised(model, x):
         "space": "connectivity",
         "jit_compile": "auto",
     }
-    return Linearisation(anatomy_of(model, x), x, **options)
+    return Linearisation(structure_of(model, x), x, **options)
 
 
 def test_sublayers_of_custom_layers_are_found():
@@ -125,8 +125,8 @@ def test_the_solver_and_preconditioner_compile_and_send_only_scalars_to_the_host
 
     updates = [recording(f"update {n}", each) for n, each in enumerate(cg._COMPILED[True])]
     monkeypatch.setitem(cg._COMPILED, True, updates)
-    for plain, each in shrinkage._XLA.items():
-        monkeypatch.setitem(shrinkage._XLA, plain, recording(plain, each))
+    for plain, each in low_rank._XLA.items():
+        monkeypatch.setitem(low_rank._XLA, plain, recording(plain, each))
 
     def watch_reads(owner, name):
         original = getattr(owner, name)
@@ -221,7 +221,7 @@ def test_resizing_by_matrices_is_the_same_map(method, size, antialias):
 )
 def test_routes_are_those_in_the_docs(name, route, xla):
     case = zoo.get(name)
-    chosen = linearised(case.model, case.x).products["jvp"]
+    chosen = linearised(case.model, case.x).products.route("jvp")
     assert (chosen.name, chosen.xla) == (route, xla)
 
 

@@ -10,7 +10,7 @@ import zoo
 from keras import layers
 
 import keras_ctk as ctk
-from keras_ctk._posterior import sketch
+from keras_ctk._curvature import sketch
 
 ALPHA = 0.8
 
@@ -223,7 +223,7 @@ def test_auto_chooses_from_sizes(monkeypatch):
         def stop(message, **_):
             raise Chosen(message)
 
-        monkeypatch.setattr("keras_ctk._face.progress.print", stop, raising=False)
+        monkeypatch.setattr("keras_ctk._wrappers.progress.print", stop, raising=False)
         with pytest.raises(Chosen) as caught:
             ctk.ConnectivityLaplace(model).fit(x, np.zeros(len(x), int))
         return str(caught.value)

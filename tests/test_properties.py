@@ -16,8 +16,8 @@ from keras_ctk._data.step import Step
 from keras_ctk._likelihoods import LIKELIHOODS
 from keras_ctk._linalg.cg import conjugate_gradients
 from keras_ctk._linalg.factor import GrowingRoot, eigenpairs
+from keras_ctk._linalg.low_rank import from_gram, products
 from keras_ctk._linalg.sampling import allocate, round_shares
-from keras_ctk._linalg.shrinkage import from_gram, products
 
 rngs = st.integers(0, 2**31).map(np.random.default_rng)
 small = st.integers(1, 12)

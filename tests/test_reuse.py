@@ -1,4 +1,4 @@
-"""Work that is done only once: tracing, compiling, and the fixed front of a network."""
+"""Work that is done only once: tracing, compiling, and the frozen prefix of a network."""
 
 import functools
 import gc
@@ -77,7 +77,7 @@ def head_covariance(model, x, x_test):
     return oracle.output_covariance(test, oracle.covariance(curvature, 0.5))
 
 
-def test_a_fixed_front_runs_once_for_each_example(monkeypatch):
+def test_a_frozen_prefix_runs_once_for_each_example(monkeypatch):
     model, x, y = transfer()
     fed, original = [], Step.choose
 
@@ -115,8 +115,10 @@ def test_there_are_features_only_where_nothing_goes_round_them(kind):
     hidden = layers.Dense(2)(layers.Dense(128, "tanh")(layers.Dense(128, "tanh")(hidden)))
     head = layers.Dense(2)
     model = keras.Model(inputs, head(hidden) + hidden if kind == "skip" else head(hidden))
-    linear = linearise(model, zoo.normal(5, 2), [head], "auto", "connectivity", False)
-    assert (linear.front.cut is not None) == (kind == "plain")
+    linear = linearise(
+        model, zoo.normal(5, 2), [head], "auto", "connectivity", False, use_prefix=True
+    )
+    assert (linear.prefix is not None) == (kind == "plain")
 
 
 class PooledHead(layers.Layer):

@@ -23,6 +23,11 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def scale(name: str, value: Any, rules: tuple[str, ...]) -> Any:
+    """A positive number, or the name of a rule for choosing one."""
+    return one_of(name, value, rules) if isinstance(value, str) else positive(name, value)
+
+
 def fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"`{name}` must be a number between 0 and 1; got {value!r}.")

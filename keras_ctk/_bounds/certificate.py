@@ -1,20 +1,35 @@
 """From held-out data to a bound: choosing Q, measuring it, and paying for each approximation."""
 
-import dataclasses
 import math
+from dataclasses import replace
 
-from keras_ctk._bounds import formulas, gaussian, held
+from keras_ctk._bounds import formulas, held_out
 from keras_ctk._bounds.result import Bound
 from keras_ctk._bounds.tightening import GRID, tighten
-from keras_ctk._posterior.fitting import Posterior, fit_posterior, posterior_of, with_kl, with_mode
-from keras_ctk._posterior.problem import Problem
+from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._posterior.fitting import (
+    Posterior,
+    fit_posterior,
+    posterior_of,
+    untuned_predictor,
+    with_kl,
+)
+from keras_ctk._posterior.mean_shift import find_mode
+from keras_ctk._posterior.methods.truncated import closed_form
+from keras_ctk._posterior.prior import Prior
 
 # The part of δ that pays for estimating the empirical error from draws.
 _SAMPLING_SHARE = 0.1
 
 
 def bound_error(
-    unseen: Problem, learning: Problem, method: str, rank: int, delta: float, certified: bool
+    unseen: Curvature,
+    learning: Curvature,
+    prior: Prior,
+    method: str,
+    rank: int,
+    delta: float,
+    certified: bool,
 ) -> tuple[Bound, Posterior]:
     """The bound, without a wrapper yet, and its posterior.
 
@@ -22,27 +37,26 @@ def bound_error(
         unseen: The held-out examples.
         learning: All the examples that the posterior learns from.
     """
-    counted, tuned = held.census(unseen), unseen.settings.prior_rule == "tuned"
+    counted, tuned = held_out.count_examples(unseen), prior.rule == "tuned"
     n, grid = counted.n, len(GRID) if tuned else 1
     if tuned or certified:
-        fitted = gaussian.covariance(learning, method, rank)
+        solution, residual = closed_form(learning, prior, method, rank), 0.0
         if tuned:
-            fitted = dataclasses.replace(
-                fitted, arrays=tighten(unseen, fitted.arrays, rank, n, delta)
-            )
+            covariance, mean = tighten(unseen, solution.covariance, rank, n, delta)
+            solution = replace(solution, covariance=covariance)
         else:
-            fitted = with_mode(learning, fitted, method == "exact")
-        posterior = posterior_of(learning, "exact" if method == "exact" else "low_rank", fitted)
+            mean, residual = find_mode(learning, solution, prior.centre(learning.linear))
+        posterior = posterior_of(learning, untuned_predictor(learning, solution, mean), residual)
     else:
-        posterior, _ = fit_posterior(learning, method, shift_mean=True)
-    posterior = with_kl(learning, posterior, learning.settings.noise)
+        posterior, _ = fit_posterior(learning, prior, method, True, None)
+    posterior = with_kl(learning, prior, posterior, learning.settings.noise)
     predictor, kl, draws = posterior.predictor, posterior.kl, 0
     assert kl is not None
     if certified:
-        draws = held.number_of_draws(unseen)
-        error = held.sampled_error(unseen, predictor, draws)
+        draws = held_out.number_of_draws(unseen)
+        error = held_out.sampled_error(unseen, predictor, draws)
     else:
-        error = held.expected_error(unseen, predictor)
+        error = held_out.expected_error(unseen, predictor)
     holdout = formulas.holdout(counted.network_error, n, delta, counted.all_or_nothing)
     result = Bound(
         bound=_value(error, kl.total(), n, draws, grid, delta),

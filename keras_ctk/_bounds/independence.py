@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from keras_ctk._base.doubt import warn
 from keras_ctk._base.types import Array
+from keras_ctk._base.warnings import warn
 from keras_ctk._data.examples import Examples
 from keras_ctk._data.fingerprint import hashes
 

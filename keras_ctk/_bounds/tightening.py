@@ -1,11 +1,13 @@
 """Choosing μ, D and α to make the bound small, by L-BFGS with one pass for each step.
 
-The error of a draw is replaced by a smooth stand-in, 1 − ΠΦ(margin/deviation) over the wrong
+The error of a draw is replaced by a smooth surrogate, 1 − ΠΦ(margin/deviation) over the wrong
 classes. That only steers the search: the result is certified afresh.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import scipy.optimize
@@ -13,15 +15,14 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._bounds import errors, formulas
+from keras_ctk._curvature.ggn import Curvature, check_finite
 from keras_ctk._data.batch import Batch
+from keras_ctk._data.recording import Recording
 from keras_ctk._data.run import Feed, each, total
-from keras_ctk._data.sources import Recording
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._posterior.covariance import Covariance
 from keras_ctk._posterior.divergence import sharpness_terms
-from keras_ctk._posterior.exact import from_spectrum
-from keras_ctk._posterior.problem import Problem, check_finite
-from keras_ctk._posterior.scales import Scales
 
 GRID = 2.0 ** (np.arange(-28, 4) / 2)
 """The values that α can take. The bound pays for all of them, tried or not."""
@@ -29,12 +30,12 @@ _LEAST_LOG_SHARE = -12.0
 
 
 def tighten(
-    problem: Problem, arrays: dict[str, Tensor], rank: int, n: int, delta: float
-) -> dict[str, Tensor]:
-    """The arrays of the best Q found, whose U is the first `rank` rows of the given basis."""
-    basis, values = arrays["basis"].numpy()[:rank], arrays["eigenvalues"].numpy()[:rank]
-    bound = _Bound(problem, basis, n, delta)
-    zero = np.zeros(problem.linear.size)
+    curvature: Curvature, laplace: Any, rank: int, n: int, delta: float
+) -> tuple[Covariance, Tensor]:
+    """The covariance and the mean of the best Q found, whose U is from Laplace's `closed_form`."""
+    basis, values = laplace.basis.numpy()[:rank], laplace.eigenvalues[:rank]
+    bound = _Bound(curvature, basis, n, delta)
+    zero = np.zeros(curvature.linear.size)
 
     def laplace_shares(scale: float) -> Array:
         return np.maximum(-np.log1p(scale**2 * values), _LEAST_LOG_SHARE)
@@ -61,11 +62,11 @@ def tighten(
         value, (by_mean, by_shares, by_scale) = bound(
             colour(point[1 + count :]), point[1 : 1 + count], scale
         )
-        problem.monitor.on_residual(value)
+        curvature.monitor.on_residual(value)
         return n * value, n * np.hstack([by_scale * 10 / gain, by_shares, colour(by_mean)])
 
     point = np.hstack([0.0, shares, zero])
-    logs, budget = np.log(GRID) * gain / 10, problem.settings.max_iterations
+    logs, budget = np.log(GRID) * gain / 10, curvature.settings.max_iterations
     point[0] = logs[np.searchsorted(GRID, start)]
     low = np.hstack([logs[0], np.full(count, _LEAST_LOG_SHARE), zero - np.inf])
     high = np.hstack([logs[-1], np.zeros(count), zero + np.inf])
@@ -85,22 +86,22 @@ def tighten(
     mean, shares, scale = colour(point[1 + count :]), point[1 : 1 + count], float(GRID[index])
     if not bound(mean, shares, scale)[0] < plain:
         mean, shares, scale = zero, 0 * shares, float(GRID[0])
-    scales = Scales.given(arrays["noise"].numpy())
-    tuned = from_spectrum(np.expm1(-shares) / scale**2, basis, scale, scales).arrays
-    return tuned | {"mean": tf.constant(mean[None], problem.linear.dtype)}
+    tuned = {"basis": tf.constant(basis), "eigenvalues": np.expm1(-shares) / scale**2}
+    shift = tf.constant(mean[None], curvature.linear.dtype)
+    return replace(laplace, prior_scale=scale, **tuned), shift
 
 
 class _Bound:
     """The smooth bound as a function of μ, log(1 − D) and α."""
 
-    def __init__(self, problem: Problem, basis: Array, n: int, delta: float) -> None:
-        self._problem, self._n = problem, n
+    def __init__(self, curvature: Curvature, basis: Array, n: int, delta: float) -> None:
+        self._curvature, self._n = curvature, n
         self._constant = math.log(2 * len(GRID) * math.sqrt(n) / delta)
-        self._binary = problem.likelihoods[0].name == "bernoulli"
-        linear = problem.linear
+        self._binary = curvature.likelihoods[0].binary
+        linear = curvature.linear
         self._batches = Recording(self._measured(tf.constant(basis, linear.dtype)))
-        self._value_step = problem.step(lambda f, _, *q: self._summed(f, 0.0, *q), key="error")
-        self._gradient_step = problem.step(self._gradients, "jvp", "vjp", key="error slopes")
+        self._value_step = curvature.step(lambda f, _, *q: self._summed(f, 0.0, *q), key="error")
+        self._gradient_step = curvature.step(self._gradients, "jvp", "vjp", key="error slopes")
 
     def error(self, shares: Array, scale: float) -> float:
         """The smooth error at μ = 0, which needs no pass through the network."""
@@ -109,8 +110,7 @@ class _Bound:
     def __call__(self, mean: Array, shares: Array, scale: float) -> tuple[float, list[Array]]:
         """Its value, and its gradients in μ, log(1 − D) and log α."""
         sums = self._sum(self._gradient_step, mean[None], shares, np.log(scale))
-        self._problem.monitor.on_pass()
-        self._problem.passes += 1
+        self._curvature.monitor.on_pass()
         error, *slopes = (np.squeeze(each.numpy()).astype(np.float64) / self._n for each in sums)
         error = np.clip(error, 1e-9, 1 - 1e-9)
         perturbation = mean @ mean / (2 * scale**2)
@@ -123,8 +123,8 @@ class _Bound:
         return q, [by_error * a + by_budget * b / self._n for a, b in pairs]
 
     def _sum(self, step: Step, *args: Array) -> Tensor:
-        linear = self._problem.linear
-        size = linear.product_batch_size(1, self._problem.settings.memory_budget, 512)
+        linear = self._curvature.linear
+        size = linear.product_batch_size(1, self._curvature.settings.memory_budget, 512)
         tensors = [tf.constant(arg, linear.dtype) for arg in args]
         return total(step, self._batches(), size, linear.point, *tensors)
 
@@ -137,7 +137,7 @@ class _Bound:
 
     def _measured(self, basis: Tensor) -> Iterator[Batch]:
         """Batches with each margin, and its prior variance outside U and along each row of U."""
-        problem, linear = self._problem, self._problem.linear
+        curvature, linear = self._curvature, self._curvature.linear
 
         def step(feed: Feed, point: Point, basis: Tensor) -> tuple[Tensor, ...]:
             forward = linear.forward(point, feed.x)
@@ -153,10 +153,12 @@ class _Bound:
                 errors.position_shares(feed.weight[0] * forward.masks[0]),
             )
 
-        size = max(1, problem.row_batch_size // linear.output_size(problem.examples.probe.x))
+        size = max(
+            1, curvature.batch_size_for("rows") // linear.output_size(curvature.examples.probe.x)
+        )
         results = each(
-            problem.step(step, linear.dense_uses, key="margins"),
-            problem.batches(),
+            curvature.step(step, linear.dense_uses, key="margins"),
+            curvature.batches(),
             size,
             linear.point,
             basis,
@@ -178,7 +180,7 @@ class _Bound:
         return tf.reduce_sum(wrong * feed.weight * tf.cast(feed.real, wrong.dtype)[:, None])
 
     def _gradients(self, feed: Feed, point: Point, mean: Tensor, *rest: Tensor) -> list[Tensor]:
-        linear = self._problem.linear
+        linear = self._curvature.linear
         image = linear.jvp(point, feed.x, mean)[0][0]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch([image, *rest])

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     @property
     def layout(self) -> tuple[Any, ...]:
         """What two batches must share to be joined."""
-        return isinstance(self.x, dict), *(leaf.shape[1:] for leaf in tf.nest.flatten(self))
+        return isinstance(self.x, dict), *example_shapes(self)
 
     def take(self, rows: Array | slice) -> "Batch":
         return Batch(*(_take(part, rows) for part in self))
@@ -36,6 +36,10 @@ def _take(part: Nest, rows: Array | slice) -> Nest:
     if isinstance(part, np.ndarray):
         return part[rows]
     return part if absent(part) else tf.nest.map_structure(lambda leaf: leaf[rows], part)
+
+
+def example_shapes(nest: Nest) -> tuple[tuple[int | None, ...], ...]:
+    return tuple(tuple(leaf.shape[1:]) for leaf in tf.nest.flatten(nest))
 
 
 def absent(part: Nest) -> bool:

@@ -1,15 +1,20 @@
 """A fixed set of examples that can be passed over many times."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
+import keras
 import numpy as np
 
-from keras_ctk._base.doubt import warn
 from keras_ctk._base.types import Array
+from keras_ctk._base.warnings import warn
 from keras_ctk._data.batch import Batch, Reservoir, absent, rebatch
 from keras_ctk._data.fingerprint import checksum
-from keras_ctk._data.sources import Recording, Source
+from keras_ctk._data.pipelines import Expected
+from keras_ctk._data.recording import Recording
+from keras_ctk._data.sources import Source, checked, open_source
 
 _PROBE_SIZE = 32
 _SUSPICIOUSLY_MANY_BATCHES = 100_000
@@ -19,23 +24,26 @@ class Examples:
     """Reads a source once to check and count it, and then holds later passes to that reading.
 
     Attributes:
+        arrays: All of the data, if it is in memory.
         count: The number of examples.
         probe: A few examples of one shape from all over the data, for the self-checks.
         uniform: Whether all the examples have that shape.
     """
 
     def __init__(self, source: Source, steps_name: str = "steps") -> None:
-        self._arrays = source.arrays
+        self.arrays = source.arrays
         self._steps_name = steps_name
         self._read: Callable[[], Iterator[Batch]] = source.read
+        first: Iterable[Batch] = checked(source.read())
         if not source.repeatable:
-            self._read = Recording(source.read())
+            self._read = Recording(first)
+            first = self._read()
         self._may_change = source.arrays is None and source.repeatable
         self.count = 0
         self._total_weight: float | None = None
         layouts, self._checksum = set(), 0
         reservoir, rng = Reservoir(_PROBE_SIZE), np.random.default_rng(0)
-        for index, batch in enumerate(self._read()):
+        for index, batch in enumerate(first):
             if index == _SUSPICIOUSLY_MANY_BATCHES and self._may_change:
                 warn(
                     f"The data has not ended after {index:,} batches. If it never does, "
@@ -55,8 +63,8 @@ class Examples:
 
     def __iter__(self) -> Iterator[Batch]:
         """One pass, in the source's own batches."""
-        if self._arrays is not None:
-            yield self._arrays
+        if self.arrays is not None:
+            yield self.arrays
             return
         count = found = 0
         for batch in self._read():
@@ -105,15 +113,30 @@ class Examples:
             passed = ends[-1]
 
 
-def reusable(source: Source, steps: int | None, steps_name: str = "steps") -> Examples:
-    """The source's examples, refusing a generator that might never end."""
+def open_examples(
+    data: Any,
+    expected: Expected,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    steps_name: str = "steps",
+    labelled: bool = True,
+) -> Examples:
+    """Open and check an argument like `validation_data`, where a tuple is `(x, y[, weight])`.
+
+    Without `labelled`, the labels and weights that a dataset yields are left out.
+    """
+    parts = keras.utils.unpack_x_y_sample_weight(data) if isinstance(data, tuple) else (data,)
+    source = open_source(
+        *parts, expected=expected, steps=steps, steps_name=steps_name, batch_size=batch_size
+    )
     if not source.repeatable and steps is None:
         raise ValueError(
             "A generator or iterator can be read only once and may never end, and this takes "
             f"several passes. Pass `{steps_name}=`, the number of batches to read, and they will "
             "be kept; or pass a `tf.data.Dataset` or a `keras.utils.PyDataset`."
         )
-    return Examples(source, steps_name)
+    bare = replace(source, read=lambda: (Batch(batch.x) for batch in source.read()))
+    return Examples(source if labelled else bare, steps_name)
 
 
 def chained(*parts: Examples) -> Examples:

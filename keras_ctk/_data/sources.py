@@ -1,9 +1,6 @@
 """Whatever `keras.Model.fit` takes as data, as a function that starts a pass over it."""
 
 import itertools
-import pickle
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +18,7 @@ _ARRAY_CHUNK = 1024
 
 @dataclass(frozen=True)
 class Source:
-    """Batches of checked values.
+    """Batches as they come. `checked` refuses the values that are unfit.
 
     Attributes:
         read: Starts a pass.
@@ -68,37 +65,15 @@ def open_source(
 
     def read() -> Iterator[Batch]:
         parts = map(keras.utils.unpack_x_y_sample_weight, itertools.islice(elements(), steps))
-        return _checked(as_batch(x, y, weight, expected.count) for x, y, weight in parts)
+        batches = (as_batch(x, y, weight, expected.count) for x, y, weight in parts)
+        return (batch for batch in batches if batch.size)
 
     return Source(read, repeatable=steps is None and not isinstance(x, Iterator))
 
 
 def from_arrays(arrays: Batch) -> Source:
     starts = range(0, arrays.size, _ARRAY_CHUNK)
-    return Source(lambda: _checked(arrays.take(slice(i, i + _ARRAY_CHUNK)) for i in starts), arrays)
-
-
-def open_data_argument(data: Any, *, expected: pipelines.Expected, **options: Any) -> Source:
-    """Open an argument like `validation_data`, where a tuple means `(x, y[, sample_weight])`."""
-    parts = keras.utils.unpack_x_y_sample_weight(data) if isinstance(data, tuple) else (data,)
-    return open_source(*parts, expected=expected, **options)
-
-
-class Recording:
-    """One pass, kept so that it can be replayed. Past 64 MiB it moves to a temporary file."""
-
-    def __init__(self, batches: Iterable[Batch]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(64 * 2**20)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._offsets = []
-        for batch in batches:
-            self._offsets.append(self._file.tell())
-            pickle.dump(batch, self._file)
-
-    def __call__(self) -> Iterator[Batch]:
-        for offset in self._offsets:
-            self._file.seek(offset)
-            yield pickle.load(self._file)
+    return Source(lambda: (arrays.take(slice(i, i + _ARRAY_CHUNK)) for i in starts), arrays)
 
 
 def _stream(x: Any, expected: pipelines.Expected) -> Callable[[], Iterable[Any]] | None:
@@ -128,13 +103,12 @@ def _endless(x: Any) -> bool:
     return isinstance(x, tf.data.Dataset) and pipelines.never_ends(x)
 
 
-def _checked(batches: Iterable[Batch]) -> Iterator[Batch]:
+def checked(batches: Iterable[Batch]) -> Iterator[Batch]:
     count = 0
     for batch in batches:
         check_values(batch, count)
         count += batch.size
-        if batch.size:
-            yield batch
+        yield batch
     if not count:
         raise ValueError(
             "The data is empty. Pass at least one example; if it comes from a generator, pass "

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._data.traced import Traced
-from keras_ctk._jacobian import blame
+from keras_ctk._jacobian import failing_layer
 from keras_ctk._jacobian.differences import matches_differences
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._network.anatomy import same_outputs
+from keras_ctk._network.model_structure import same_outputs
 from keras_ctk._network.network import Network
 
 _EXAMPLES = 4
@@ -51,11 +51,11 @@ class Reference:
         try:
             parts = [reverse(self.point, self.x, self._only(i)) for i in range(_EXAMPLES)]
         except (LookupError, NotImplementedError, tf.errors.OpError) as error:
-            raise blame.no_derivative(network, values, self.x, str(error)) from error
+            raise failing_layer.no_derivative(network, values, self.x, str(error)) from error
         self._rows = np.stack([network.flatten(part) for part in parts]).astype(np.float64)
         self._norms = np.array([[np.sum(np.square(g, dtype=float)) for g in p] for p in parts])
         if not np.isfinite(self._rows).all():
-            raise blame.no_derivative(network, values, self.x, "the gradient holds NaN")
+            raise failing_layer.no_derivative(network, values, self.x, "the gradient holds NaN")
 
         # Weights at exactly zero stay put: a ReLU is often exactly on its kink there.
         directions = self._signs((3, network.size)) * (theta != 0)
@@ -67,7 +67,9 @@ class Reference:
         steps = directions * self.point.scale.numpy()
         rounding = np.finfo(np.float32).eps * np.sqrt(sum(np.sum(f**2.0) for f in outputs))
         if not matches_differences(projections, directions @ self._rows.T, float(rounding)):
-            raise blame.no_derivative(network, values, self.x, "it fails finite differences")
+            raise failing_layer.no_derivative(
+                network, values, self.x, "it fails finite differences"
+            )
 
     def agrees(self, product: str, route: Callable[[Point, Nest, Nest], Nest]) -> bool:
         """Whether a route for one of the products gives the reference's numbers."""
@@ -88,17 +90,17 @@ class Reference:
         return bool(error <= _ROUTE_TOLERANCE * np.linalg.norm(want))
 
     def _check_function(self, outputs_at: Callable[..., list[Array]], outputs: list[Array]) -> None:
-        pure, values = self._network.anatomy.pure, self.point.values
+        pure, values = self._network.structure.pure, self.point.values
         if not all(np.isfinite(output).all() for output in outputs):
-            raise blame.not_finite(pure, values, self.x)
+            raise failing_layer.not_finite(pure, values, self.x)
         updates = pure(values, self.x).updates
         updated = [updates.get(i, value) for i, value in enumerate(values)]
         if not same_outputs(outputs, outputs_at(updated), 1e-3):
-            raise blame.not_repeatable(pure, values, updated, self.x)
+            raise failing_layer.not_repeatable(pure, values, updated, self.x)
         order = np.array([2, 0, 0, 0])
         shuffled = _take(self.x, order)
         if not same_outputs(_take(outputs, order), outputs_at(values, shuffled), 1e-2):
-            raise blame.mixes_rows(pure, values, self.x, shuffled, order)
+            raise failing_layer.mixes_rows(pure, values, self.x, shuffled, order)
 
     def _signs(self, shape: tuple[int, ...]) -> Array:
         bits = self._rng.integers(2, size=shape, dtype=np.int8)

@@ -3,27 +3,27 @@
 import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import arguments
-from keras_ctk._base.doubt import warn
-from keras_ctk._base.types import Array, JitCompile, Nest, Outputs, Tensor
-from keras_ctk._data.batch import Batch, repeat_rows
+from keras_ctk._base.types import JitCompile, Nest, Outputs, Tensor
+from keras_ctk._base.warnings import warn
+from keras_ctk._data.batch import Batch, example_shapes, repeat_rows
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.replicas import replicas_for
 from keras_ctk._data.run import batch_size_within
 from keras_ctk._data.step import Compiled, Step
 from keras_ctk._data.traced import Traced
-from keras_ctk._jacobian.cache import anatomy_of, traces_of
+from keras_ctk._jacobian.cache import structure_of, traces_of
 from keras_ctk._jacobian.checks import move, typical_size
 from keras_ctk._jacobian.products import Products, Traces
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._network.anatomy import Anatomy, plain_outputs, same_outputs
 from keras_ctk._network.features import are_features
+from keras_ctk._network.model_structure import ModelStructure, plain_outputs, same_outputs
 from keras_ctk._network.network import Forward, Network, Reading, check_logits
 from keras_ctk._network.subset import Subset, resolve_subset
 
@@ -39,23 +39,24 @@ class Linearisation:
     `routes` gives their shapes.
 
     Args:
-        anatomy: The model, from `anatomy_of`.
+        structure: The model, from `structure_of`.
         x: A few inputs for the self-checks.
         readings: How to read each head.
         values: A stored snapshot, in place of the model's present one.
         trusted: The routes that passed the self-checks at that snapshot.
         wrapper: A model whose strategy comes before that of the model itself.
+        use_prefix: Whether to look for a frozen prefix.
 
     Attributes:
-        factors: What `scale_variables` was given, if it has been called.
+        factors: Those of `scaled_by_variable`, if that made this one.
         dense_uses: The product that `dense` is made of.
-        front: Gives features for inputs, where most of the network is fixed.
+        prefix: The frozen prefix, if most of the network is one.
         flow: Of the part of the network that a product has to run.
     """
 
     def __init__(
         self,
-        anatomy: Anatomy,
+        structure: ModelStructure,
         x: Nest,
         *,
         subset: Subset,
@@ -65,24 +66,24 @@ class Linearisation:
         values: list[Tensor] | None = None,
         trusted: Any = None,
         wrapper: keras.Model | None = None,
+        use_prefix: bool = True,
     ) -> None:
-        pairs = list(zip(anatomy.heads, readings, strict=True))
+        pairs = list(zip(structure.heads, readings, strict=True))
         for head, reading in pairs:
             if reading.logits:
                 check_logits(head)
-        self.model = anatomy.pure.model
-        self.anatomy = anatomy
+        self.model = structure.pure.model
+        self.structure = structure
         self.space = space
-        indices, values = resolve_subset(anatomy, subset), values or anatomy.pure.snapshot()
+        indices, values = resolve_subset(structure, subset), values or structure.pure.snapshot()
         reads = tuple(each._replace(logits=each.logits and bool(h.activation)) for h, each in pairs)
         known = traces_of(self.model)
         if (indices, reads) not in known:
-            known[indices, reads] = Traces(Network(anatomy, indices, reads))
+            known[indices, reads] = Traces(Network(structure, indices, reads))
         self._traces = known[indices, reads]
         self.products = Products(self._traces, jit_compile, values, x, trusted)
-        self.front = self._traces.front
-        self.front.find(values)
-        self.flow = (self.front.cut or anatomy).flow
+        self.prefix = self._traces.prefix(values) if use_prefix else None
+        self.flow = (self.prefix or structure).flow
         self._replicas = replicas_for(self.model if wrapper is None else wrapper, self.model)
         if self._replicas is not None:
             self._replicas.check_alike(digest(values), "the same weights. Load them on each one")
@@ -91,42 +92,60 @@ class Linearisation:
         self.point = self._point(values)
         self.probe = x
         self.factors: list[float] | None = None
-        shallow = set(indices) <= anatomy.last_layers() < anatomy.flow.reaching
+        shallow = set(indices) <= structure.last_layers() < structure.flow.reaching
         self.dense_uses = "jvp" if shallow and self.size <= _MOST_COLUMNS else "rows"
         self._steps: list[Step] = []
-        self._witness = tf.nest.map_structure(lambda leaf: leaf[:8], x)
-        self._witnessed = plain_outputs(anatomy.pure, values, self._witness)
+        self._reference_inputs = tf.nest.map_structure(lambda leaf: leaf[:8], x)
+        self._reference_outputs = plain_outputs(structure.pure, values, self._reference_inputs)
         self._output_shapes: dict[Any, list[tuple[int, ...]]] = {}
 
-    def now(self) -> "Linearisation":
+    def now(self) -> Self:
         """The same linearisation at the model's present weights."""
-        moved = copy.copy(self)
-        moved.point = self._point(self.anatomy.pure.snapshot())
-        return moved
+        return self._with(point=self._point(self.structure.pure.snapshot()))
 
-    def scale_variables(self, factors: Array) -> None:
-        """Multiply each chosen variable's columns of J by its factor."""
-        self.factors = factors.tolist()
-        parts = map(tf.multiply, self.network.split(self.point.scale), factors.tolist())
-        self.point = self.point._replace(scale=self.network.flatten(list(parts)))
+    def scaled(self, factors: Tensor) -> Self:
+        """With each column of J multiplied by its factor."""
+        return self._with(point=self.point._replace(scale=self.point.scale * factors))
+
+    def scaled_by_variable(self, factors: list[float]) -> Self:
+        sizes = [math.prod(variable.shape) for variable in self.network.variables]
+        return self.scaled(np.repeat(factors, sizes))._with(factors=factors)
+
+    def checked_on(self, x: Nest) -> Self:
+        """With these inputs for the self-checks that have not been run yet."""
+        given = self.products.jit_compile, self.point.values, x, self.products.passed()
+        return self._with(products=Products(self._traces, *given))
+
+    def _with(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def has_features(self, x: Nest) -> bool:
+        """Whether there is a prefix, and `x` has the shapes that it was checked on."""
+        return bool(self.prefix) and example_shapes(x) == example_shapes(self.structure.example)
+
+    def features(self, point: Point, x: Nest) -> Nest:
+        """What the products take in place of `x`, which may be `x` itself."""
+        return self.prefix.features(point.values, x) if self.prefix and self.has_features(x) else x
 
     def forward(self, point: Point, x: Nest) -> Forward:
         return self.products.forward(point.values, x)
 
     def jvp(self, point: Point, x: Nest, vectors: Tensor) -> list[Tensor]:
-        return self.products["jvp"].function(point, x, tf.cast(vectors, self.dtype))
+        return self.products.route("jvp").function(point, x, tf.cast(vectors, self.dtype))
 
     def vjp(self, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
-        return self.products["vjp"].function(point, x, cotangents)
+        return self.products.route("vjp").function(point, x, cotangents)
 
     def rows(self, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
-        return self.products["rows"].function(point, x, cotangents)
+        return self.products.route("rows").function(point, x, cotangents)
 
     def norms(self, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
-        return self.products["norms"].function(point, x, cotangents)
+        return self.products.route("norms").function(point, x, cotangents)
 
     def squares(self, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
-        return self.products["squares"].function(point, x, cotangents)
+        return self.products.route("squares").function(point, x, cotangents)
 
     def dense(self, point: Point, x: Nest) -> list[Tensor]:
         """All of J, for each head as (B, T, K, P)."""
@@ -155,7 +174,7 @@ class Linearisation:
         `key` must name the function and everything that it reads besides its arguments and this
         network. Later steps with the same key are then neither traced nor compiled again.
         """
-        routes = [self.products[product] for product in uses]
+        routes = [self.products.route(product) for product in uses]
         mode = all(route.xla for route in routes) and self.products.jit_compile
         shared = self._shared(key and (key, *(route.name for route in routes)))
         self._steps.append(Step(function, mode, shared, self._replicas))
@@ -167,7 +186,7 @@ class Linearisation:
 
     def traced(self, function: Callable[..., Nest], *uses: str, key: Hashable) -> Traced:
         """A plain graph of `(x, *args)` for any number of inputs, shared as steps are."""
-        shared = self._shared(("traced", key, *(self.products[each].name for each in uses)))
+        shared = self._shared(("traced", key, *(self.products.route(each).name for each in uses)))
         return Traced(function, (1,), graphs=shared.graphs, fixed_after=1)
 
     def _shared(self, key: Hashable) -> Compiled:
@@ -180,11 +199,11 @@ class Linearisation:
 
     def output_shapes(self, x: Nest) -> list[tuple[int, ...]]:
         """The outputs' shapes for one example of `x`. Refuses inputs that the model cannot take."""
-        x = self.anatomy.example if are_features(x) else x
-        layout = tuple(tuple(leaf.shape[1:]) for leaf in tf.nest.flatten(x))
+        x = self.structure.example if are_features(x) else x
+        layout = example_shapes(x)
         if layout not in self._output_shapes:
             first = tf.nest.map_structure(lambda leaf: leaf[:1], x)
-            outputs = plain_outputs(self.anatomy.pure, self.point.values, first)
+            outputs = plain_outputs(self.structure.pure, self.point.values, first)
             self._output_shapes[layout] = [output.shape[1:] for output in outputs]
         return self._output_shapes[layout]
 
@@ -203,21 +222,19 @@ class Linearisation:
         self, vectors: int, budget: float, most: int, features: bool = False
     ) -> int:
         """A batch size at which products with this many vectors stay well inside the budget."""
-        numbers = self.flow.activations * (vectors + 2) + self._front_activations(features)
+        numbers = self.flow.activations * (vectors + 2) + self._prefix_activations(features)
         return batch_size_within(budget / 8, numbers * self.dtype.size, most)
 
-    def row_batch_size(
-        self, budget: float, most: int, features: bool = False, product: str = "rows"
-    ) -> int:
+    def batch_size_for(self, product: str, budget: float, most: int, features: bool = False) -> int:
         """The same for per-example gradients. They are slower once they outgrow the caches."""
-        numbers = self.size + 3 * self.flow.activations + self._front_activations(features)
+        numbers = self.size + 3 * self.flow.activations + self._prefix_activations(features)
         whole = self.flow.reaching <= set(self.network.indices)
-        if product != "rows" and whole and self.products[product].name == "vectorised":
+        if product != "rows" and whole and self.products.route(product).name == "vectorised":
             numbers -= self.flow.factored
         return batch_size_within(min(budget / 8, _ROW_BYTES), numbers * self.dtype.size, most)
 
-    def _front_activations(self, features: bool) -> float:
-        return 0.0 if features or self.front.cut is None else self.anatomy.flow.activations
+    def _prefix_activations(self, features: bool) -> float:
+        return 0.0 if features or self.prefix is None else self.structure.flow.activations
 
     def warn_if_flat(self) -> None:
         """Warn if the outputs ignore the weights on many inputs."""
@@ -239,8 +256,8 @@ class Linearisation:
     def check_unchanged(self) -> None:
         """Refuse to go on if the model, given the snapshot's weights, is another function."""
         with tf.init_scope():
-            outputs = plain_outputs(self.anatomy.pure, self.point.values, self._witness)
-        if not same_outputs(self._witnessed, outputs, 1e-4):
+            outputs = plain_outputs(self.structure.pure, self.point.values, self._reference_inputs)
+        if not same_outputs(self._reference_outputs, outputs, 1e-4):
             raise RuntimeError(
                 f"The model {self.model.name!r} has changed since `fit` in more than its weights, "
                 "for instance by a new `adapt`. The posterior belongs to the old function: call "
@@ -259,14 +276,14 @@ def linearise(
     outputs: Outputs,
     space: Space,
     jit_compile: JitCompile,
+    use_prefix: bool = False,
 ) -> Linearisation:
     """Linearise a model that has no likelihood: at its logits, unless `outputs` is "raw"."""
     arguments.one_of("space", space, ("connectivity", "weights"))
-    anatomy = anatomy_of(model, x)
-    readings = [Reading(logits=outputs != "raw")] * len(anatomy.heads)
-    return Linearisation(
-        anatomy, x, subset=subset, readings=readings, space=space, jit_compile=jit_compile
-    )
+    structure = structure_of(model, x)
+    readings = [Reading(logits=outputs != "raw")] * len(structure.heads)
+    options: dict[str, Any] = {"space": space, "jit_compile": jit_compile, "use_prefix": use_prefix}
+    return Linearisation(structure, x, subset=subset, readings=readings, **options)
 
 
 def unit_cotangents(numbers: Tensor, outputs: list[Tensor]) -> list[Tensor]:

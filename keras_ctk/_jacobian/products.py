@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -13,9 +13,9 @@ from keras_ctk._base.types import JitCompile, Nest, Tensor
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.step import XLA_ERRORS, Compiled, xla_refused
 from keras_ctk._data.traced import Traced
-from keras_ctk._jacobian import blame
+from keras_ctk._jacobian import failing_layer
 from keras_ctk._jacobian.checks import Reference
-from keras_ctk._jacobian.front import Front
+from keras_ctk._jacobian.frozen_prefix import FrozenPrefix, find_prefix
 from keras_ctk._jacobian.routes import FREE_AXES, ROUTES, pull_back
 from keras_ctk._network.network import Network
 
@@ -53,7 +53,11 @@ class Traces:
         self.broken: dict[tuple[str, str, bool], str] = {}
         self.steps: dict[Any, Compiled] = {}
         self.checked: dict[Any, dict[str, Chosen | str]] = {}
-        self.front = Front(network, self.forward)
+        self._prefix: list[FrozenPrefix | None] = []
+
+    def prefix(self, values: list[Tensor]) -> FrozenPrefix | None:
+        self._prefix = self._prefix or [find_prefix(self.network, self.forward, values)]
+        return self._prefix[0]
 
 
 class Products:
@@ -74,11 +78,14 @@ class Products:
     ) -> None:
         self._traces, self.network, self.forward = traces, traces.network, traces.forward
         self._strings = any(leaf.dtype.kind == "O" for leaf in tf.nest.flatten(x))
-        slow = self.network.anatomy.flow.convolutions and not tf.config.list_logical_devices("GPU")
+        slow = self.network.structure.flow.convolutions and not tf.config.list_logical_devices(
+            "GPU"
+        )
         self.jit_compile = (
             False if jit_compile == "auto" and (slow or self._strings) else jit_compile
         )
         self._values, self._x = values, x
+        self._reference: Reference | None = None
         self._chosen: dict[str, Chosen | str] = {
             product: Chosen(name, traces.routes[product, name], xla)
             for product, (name, xla) in (trusted or {}).items()
@@ -87,7 +94,7 @@ class Products:
         if trusted is None:
             state = digest([values, x]), jit_compile
             if state not in traces.checked:
-                self._reference  # noqa: B018
+                self.check_model()
                 traces.checked = {state: {}}
             self._chosen = traces.checked[state]
 
@@ -97,14 +104,11 @@ class Products:
         gpu = bool(tf.config.list_logical_devices("GPU"))
         return self.jit_compile is True or (bool(self.jit_compile) and gpu)
 
-    @cached_property
-    def _reference(self) -> Reference:
-        traces = self._traces
-        return Reference(self.network, traces.forward, traces.reverse, self._values, self._x)
-
-    def check_later_on(self, x: Nest) -> None:
-        """Use these inputs for the checks, if none has been run yet."""
-        self._x = x
+    def check_model(self) -> Reference:
+        """Refuse a model that is no function or has a wrong derivative. It runs only once."""
+        given = self.network, self.forward, self._traces.reverse, self._values, self._x
+        self._reference = self._reference or Reference(*given)
+        return self._reference
 
     def passed(self) -> dict[str, tuple[str, bool]]:
         found = self._chosen.items()
@@ -118,12 +122,15 @@ class Products:
                 self._chosen[product] = self._choose(product)
         return isinstance(self._chosen[product], Chosen)
 
-    def __getitem__(self, product: str) -> Chosen:
+    def route(self, product: str) -> Chosen:
+        """Self-check the routes for a product, if that is still to do, and refuse if all fail."""
         self.has(product)
         chosen = self._chosen[product]
         if isinstance(chosen, str):
-            reference = self._reference
-            raise blame.no_derivative(self.network, reference.point.values, reference.x, chosen)
+            reference = self.check_model()
+            raise failing_layer.no_derivative(
+                self.network, reference.point.values, reference.x, chosen
+            )
         return chosen
 
     def _choose(self, product: str) -> Chosen | str:
@@ -147,7 +154,9 @@ class Products:
         if (product, name, xla) not in traces.broken:
             route = (traces.compiled if xla else traces.routes)[product, name]
             try:
-                return "" if self._reference.agrees(product, route) else f"by {name}, {_DISAGREES}"
+                return (
+                    "" if self.check_model().agrees(product, route) else f"by {name}, {_DISAGREES}"
+                )
             except (MemoryError, tf.errors.ResourceExhaustedError):
                 raise
             except Exception as error:  # A route that TensorFlow lacks can raise anything.

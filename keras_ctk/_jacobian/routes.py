@@ -88,7 +88,7 @@ def _looped(function: Callable[[Nest], Nest], elements: Nest, dtypes: Nest) -> N
 def _jvp(
     one: Route, over: _Map, network: Network, point: Point, x: Nest, vectors: Tensor
 ) -> list[Tensor]:
-    dtypes = [network.dtype] * len(network.anatomy.heads)
+    dtypes = [network.dtype] * len(network.structure.heads)
     return over(lambda vector: one(network, point, x, vector), vectors, dtypes)
 
 

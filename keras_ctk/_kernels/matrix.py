@@ -9,14 +9,14 @@ import tensorflow as tf
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Array, JitCompile, Outputs, Tensor
+from keras_ctk._curvature.ggn import check_finite
 from keras_ctk._data.batch import Batch, rebatch
-from keras_ctk._data.examples import Examples
+from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._data.run import Feed, each
 from keras_ctk._jacobian.linearisation import Linearisation, Space, linearise, unit_cotangents
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._kernels.inputs import inputs_of
+from keras_ctk._network.model_structure import check_model, expected_inputs
 from keras_ctk._network.subset import Subset
-from keras_ctk._posterior.problem import check_finite
 
 
 def connectivity_kernel(
@@ -45,8 +45,10 @@ def connectivity_kernel(
     [[4.0, 12.0], [12.0, 36.0]]
     """
     arguments.shared_options(outputs, 0, jit_compile, memory_budget)
-    first = inputs_of(model, x1, steps, batch_size)
-    second = first if x2 is None else inputs_of(model, x2, steps, batch_size)
+    check_model(model)
+    reading = expected_inputs(model), steps, batch_size
+    first = open_examples((x1,), *reading, labelled=False)
+    second = first if x2 is None else open_examples((x2,), *reading, labelled=False)
     linear = linearise(model, first.probe.x, subset, outputs, space, jit_compile)
     linear.warn_if_flat()
     shape = (*_shape(linear, first), *_shape(linear, second))
@@ -101,7 +103,7 @@ class _Rows:
 
         self._linear, self._height = linear, height
         self._step = linear.step(step, "rows", key="kernel rows")
-        self._size = linear.row_batch_size(budget, batch_size or 256)
+        self._size = linear.batch_size_for("rows", budget, batch_size or 256)
 
     def groups(self, examples: Examples) -> list[tuple[slice, tuple[Batch, slice]]]:
         """For each block, its rows in the kernel; and its examples and its rows among theirs."""

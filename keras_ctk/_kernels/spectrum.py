@@ -8,17 +8,18 @@ import numpy as np
 import scipy.stats
 
 from keras_ctk._base import arguments
-from keras_ctk._base.doubt import warn
 from keras_ctk._base.types import Array, JitCompile, Outputs
+from keras_ctk._base.warnings import warn
+from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE, Curvature, Settings
+from keras_ctk._curvature.labelling import Labeller
+from keras_ctk._curvature.spectrum import quadrature
+from keras_ctk._data.examples import open_examples
 from keras_ctk._jacobian.linearisation import Space, linearise
-from keras_ctk._kernels.inputs import inputs_of
-from keras_ctk._likelihoods.gaussian import Gaussian
+from keras_ctk._likelihoods.families.gaussian import Gaussian
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._linalg.lanczos import Quadrature
+from keras_ctk._network.model_structure import check_model, expected_inputs
 from keras_ctk._network.subset import Subset
-from keras_ctk._posterior.labelling import Labeller
-from keras_ctk._posterior.problem import DEFAULT_BATCH_SIZE, Problem, Settings
-from keras_ctk._posterior.spectrum import quadrature
 
 _FEWEST_PROBES = 8
 _RESOLVED = 4
@@ -87,11 +88,12 @@ def kernel_spectrum(
     arguments.shared_options(outputs, seed, jit_compile, memory_budget)
     top = arguments.whole("num_eigenvalues", num_eigenvalues)
     arguments.whole("num_nodes", num_nodes)
-    examples = inputs_of(model, x, steps, batch_size)
-    linear = linearise(model, examples.probe.x, subset, outputs, space, jit_compile)
+    check_model(model)
+    examples = open_examples((x,), expected_inputs(model), steps, batch_size, labelled=False)
+    linear = linearise(model, examples.probe.x, subset, outputs, space, jit_compile, True)
     linear.warn_if_flat()
     # JᵀJ has the kernel's positive eigenvalues, and is the curvature of a squared loss.
-    noise, probes = np.ones(len(linear.anatomy.heads)), max(top, _FEWEST_PROBES)
+    noise, probes = np.ones(len(linear.structure.heads)), max(top, _FEWEST_PROBES)
     settings = Settings(
         noise=noise,
         num_samples=probes,
@@ -102,14 +104,14 @@ def kernel_spectrum(
         seed=seed,
     )
     labeller = Labeller(linear, [Gaussian()] * len(noise), optional=True)
-    problem = Problem(labeller, examples, settings, None)
+    curvature = Curvature.of(labeller, examples, settings).with_totals()
 
     def enough(found: Quadrature) -> bool:
         settled = np.all(found.errors[:top] <= rtol * found.gauss.nodes[:top])
         return bool(settled) and len(found.errors) >= num_nodes
 
-    found, converged = quadrature(problem, noise, probes, enough)
-    nodes, size = found.gauss.nodes, int(problem.survey.rows.sum())
+    found, converged = quadrature(curvature, noise, probes, enough)
+    nodes, size = found.gauss.nodes, int(curvature.totals.rows.sum())
     if not converged:
         warn(
             f"The Lanczos method stopped at {len(nodes)} nodes, with a relative error of up to "

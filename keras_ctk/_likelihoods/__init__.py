@@ -4,12 +4,20 @@ They know no network. Outputs and labels are arranged as (..., B, T, K): example
 units.
 """
 
+from typing import Any
+
 from keras_ctk._likelihoods.base import Likelihood
-from keras_ctk._likelihoods.bernoulli import Bernoulli
-from keras_ctk._likelihoods.categorical import Categorical
-from keras_ctk._likelihoods.gaussian import Gaussian
-from keras_ctk._likelihoods.one_hot import OneHot
+from keras_ctk._likelihoods.families.bernoulli import Bernoulli
+from keras_ctk._likelihoods.families.categorical import Categorical
+from keras_ctk._likelihoods.families.gaussian import Gaussian
+from keras_ctk._likelihoods.families.heteroscedastic import MeanAndVariance
+from keras_ctk._likelihoods.families.one_hot import OneHot
 
 LIKELIHOODS: dict[str, type[Likelihood]] = {
     likelihood.name: likelihood for likelihood in (Gaussian, Categorical, Bernoulli, OneHot)
 }
+"""Those that a name alone asks for."""
+
+
+def likelihood_from_config(name: str, **config: Any) -> Likelihood:
+    return {**LIKELIHOODS, MeanAndVariance.name: MeanAndVariance}[name].from_config(config)

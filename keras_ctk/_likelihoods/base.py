@@ -35,6 +35,12 @@ class Likelihood(abc.ABC):
     classifies: ClassVar[bool]
     has_noise: ClassVar[bool]
     """Whether it is a squared loss with a scale σ."""
+    binary: ClassVar[bool] = False
+    """For a classifier, whether each unit is a decision of its own."""
+    losses: ClassVar[tuple[str, ...]] = ()
+    """The Keras losses that are its negative logarithm, spelled as by `choice.loss_name`."""
+    served: ClassVar[dict[str, str]] = {"probabilities": "prediction"}
+    """The parameter behind each field that `export` adds to the uncertainties."""
 
     ignore_class: int | None = None
     coordinates: Callable[[Tensor], Tensor] | None = None
@@ -42,6 +48,25 @@ class Likelihood(abc.ABC):
     @property
     def reads_logits(self) -> bool:
         return self.classifies and not self.has_noise
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Likelihood":
+        return cls(**config)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"ignore_class": self.ignore_class}
+
+    def why_unsuited(self, width: int, classes_last: bool) -> str | None:
+        """Why it cannot describe an output of this many units, and the way out."""
+        return None
+
+    def num_loss_terms(self, outputs: float, width: int) -> float:
+        """How many terms its Keras loss averages, for this many numbers of f."""
+        return outputs
+
+    def tuned_parameters(self, width: int) -> dict[str, bool]:
+        """The parts of a `Calibration` that may be tuned, and whether each unit has its own."""
+        return {"temperature": False, "spread": False, "bias": True}
 
     @abc.abstractmethod
     def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
@@ -100,3 +125,11 @@ class Likelihood(abc.ABC):
     @abc.abstractmethod
     def distribution(self, parameters: dict[str, Tensor]) -> Any:
         """The predictive distribution, from parameters in the model's own shapes."""
+
+    def quantiles(self, parameters: dict[str, Tensor], levels: Array) -> Array | None:
+        """Of the predictive distribution, with the axes of `levels` first; None for classes."""
+        return None
+
+    def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:
+        """Between a label and the weights, in nats."""
+        return epistemic

@@ -26,6 +26,12 @@ class OverClasses(Likelihood):
 
     classifies = True
 
+    def why_unsuited(self, width: int, classes_last: bool) -> str | None:
+        if width < 2:
+            return 'it has a single unit. Use `likelihood="bernoulli"`'
+        moved = "its softmax is not over the last axis. End the model with a `Permute` layer"
+        return None if classes_last else moved
+
     def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
         return labels.class_probabilities(y, shape, self.ignore_class)
 

@@ -32,7 +32,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Tally:
+class SumEstimate:
     """An unbiased estimate of a sum, term by term, from `effort` units of work."""
 
     terms: Array
@@ -44,16 +44,16 @@ class Tally:
         return float(self.terms.sum())
 
 
-def mean_of(sums: Array, weights: Array, effort: float) -> Tally:
+def mean_of(sums: Array, weights: Array, effort: float) -> SumEstimate:
     """The mean over independent groups of draws, given each group's sums (n, terms) and weight."""
     count, total = len(weights), float(weights.sum())
     terms = sums.sum(0) / total
     deviations = sums.sum(1) - weights * terms.sum()
     variance = count / (count - 1) * (deviations**2).sum() / total**2 if count > 1 else np.inf
-    return Tally(terms, float(variance), effort)
+    return SumEstimate(terms, float(variance), effort)
 
 
-def sum_of(parts: Iterable[Array], effort: float) -> Tally:
+def sum_of(parts: Iterable[Array], effort: float) -> SumEstimate:
     """The sum of fixed quantities, each measured independently. A part is (repeats, n, terms).
 
     A single measurement is taken to be exact.
@@ -63,17 +63,17 @@ def sum_of(parts: Iterable[Array], effort: float) -> Tally:
         terms = terms + repeats.mean(0).sum(0)
         if len(repeats) > 1:
             variance += repeats.sum(2).var(0, ddof=1).sum() / len(repeats)
-    return Tally(terms, float(variance), effort)
+    return SumEstimate(terms, float(variance), effort)
 
 
-def pooled(tallies: Sequence[Tally]) -> Tally:
+def pooled(estimates: Sequence[SumEstimate]) -> SumEstimate:
     """Combine independent estimates of one quantity.
 
     They are weighted by effort. Weighting by their estimated variances would bias the result,
     since skewed values that come out low also look precise.
     """
-    effort = np.array([tally.effort for tally in tallies])
+    effort = np.array([estimate.effort for estimate in estimates])
     share = effort / effort.sum()
-    terms = share @ np.stack([tally.terms for tally in tallies])
-    variance = share**2 @ np.array([tally.variance for tally in tallies])
-    return Tally(terms, float(variance), float(effort.sum()))
+    terms = share @ np.stack([estimate.terms for estimate in estimates])
+    variance = share**2 @ np.array([estimate.variance for estimate in estimates])
+    return SumEstimate(terms, float(variance), float(effort.sum()))

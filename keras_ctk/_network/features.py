@@ -1,7 +1,7 @@
-"""Running the fixed front of a model once, where only its end is uncertain.
+"""Running the frozen prefix of a model once, where only its end is uncertain.
 
 The features are what goes into the layers that hold the chosen variables. Given them in place of
-`x`, the model is traced on zeros with those layers' inputs replaced, so its front is dead code.
+`x`, the model is traced on zeros with those layers' inputs replaced, so the prefix is dead code.
 """
 
 import collections
@@ -16,9 +16,9 @@ import tensorflow as tf
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._data.traced import Traced
 from keras_ctk._network import internals
-from keras_ctk._network.anatomy import Anatomy
 from keras_ctk._network.call import replaced_call
-from keras_ctk._network.flow import Flow, ancestors, read_flow
+from keras_ctk._network.data_flow import Flow, ancestors, read_flow
+from keras_ctk._network.model_structure import ModelStructure
 
 _PREFIX = "features of weight "
 # A cheaper model is run again in less time than the extra traces would take.
@@ -38,9 +38,9 @@ def are_features(x: Nest) -> bool:
     return isinstance(x, Mapping) and all(str(name).startswith(_PREFIX) for name in x)
 
 
-def find_cut(anatomy: Anatomy, indices: Sequence[int], values: list[Tensor]) -> Cut | None:
+def find_cut(structure: ModelStructure, indices: Sequence[int], values: list[Tensor]) -> Cut | None:
     """None unless the outputs depend on `x` only through features, which save most of the work."""
-    pure, whole = anatomy.pure, anatomy.flow
+    pure, whole = structure.pure, structure.flow
     fixed = [v for i, v in enumerate(pure.variables) if i not in indices and len(v.shape) > 1]
     if not fixed or whole.multiplications < _FEWEST_MULTIPLICATIONS:
         return None
@@ -59,7 +59,7 @@ def find_cut(anatomy: Anatomy, indices: Sequence[int], values: list[Tensor]) -> 
             features[name] = tf.identity(tensor)
             return features[name]
 
-        with _visiting(anatomy, indices, mark):
+        with _visiting(structure, indices, mark):
             outputs = tf.nest.flatten(pure(values, x).outputs)
         masks = [mask for mask in map(internals.mask_of, outputs) if mask is not None]
         rest = ancestors([*outputs, *masks], until=features.values())
@@ -72,41 +72,44 @@ def find_cut(anatomy: Anatomy, indices: Sequence[int], values: list[Tensor]) -> 
             found.append(Cut(frozenset(features), flow))
         return outputs
 
-    Traced(trace).concrete(values, anatomy.example)
+    Traced(trace).concrete(values, structure.example)
     return found[0] if found and 4 * found[0].flow.multiplications < whole.multiplications else None
 
 
 def features_of(
-    anatomy: Anatomy, indices: Sequence[int], cut: Cut, values: Sequence[Tensor], x: Nest
+    structure: ModelStructure, indices: Sequence[int], cut: Cut, values: Sequence[Tensor], x: Nest
 ) -> dict[str, Tensor]:
     features: dict[str, Tensor] = {}
-    with _visiting(anatomy, indices, features.setdefault):
-        anatomy.pure(values, x)
+    with _visiting(structure, indices, features.setdefault):
+        structure.pure(values, x)
     return {name: features[name] for name in sorted(cut.names)}
 
 
 def outputs_from(
-    anatomy: Anatomy, indices: Sequence[int], values: Sequence[Tensor], features: dict[str, Tensor]
+    structure: ModelStructure,
+    indices: Sequence[int],
+    values: Sequence[Tensor],
+    features: dict[str, Tensor],
 ) -> Nest:
     first = next(iter(features.values()))
     count = first.shape[0] or tf.shape(first)[0]
     zeros = tf.nest.map_structure(
-        lambda leaf: tf.zeros([count, *leaf.shape[1:]], tf.as_dtype(leaf.dtype)), anatomy.example
+        lambda leaf: tf.zeros([count, *leaf.shape[1:]], tf.as_dtype(leaf.dtype)), structure.example
     )
-    with _visiting(anatomy, indices, features.get):
-        return anatomy.pure(values, zeros).outputs
+    with _visiting(structure, indices, features.get):
+        return structure.pure(values, zeros).outputs
 
 
 @contextlib.contextmanager
 def _visiting(
-    anatomy: Anatomy, indices: Sequence[int], visit: Callable[[str, Tensor], Tensor]
+    structure: ModelStructure, indices: Sequence[int], visit: Callable[[str, Tensor], Tensor]
 ) -> Iterator[None]:
     """Pass each floating-point input of the chosen variables' layers through `visit`.
 
     Its name, which saved files hold, is made of the place in `model.weights` of the layer's first
     chosen variable, the number of the call, and the number of the argument.
     """
-    pure, owners = anatomy.pure, anatomy.pure.owners()
+    pure, owners = structure.pure, structure.pure.owners()
     places = {id(weight): n for n, weight in enumerate(pure.model.weights)}
     layers = {owners[i]: places[id(pure.variables[i])] for i in reversed(indices)}
     calls: collections.Counter[int] = collections.Counter()

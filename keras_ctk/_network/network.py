@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import features, internals
-from keras_ctk._network.anatomy import Anatomy
 from keras_ctk._network.heads import Head, before_activation
+from keras_ctk._network.model_structure import ModelStructure
 
 
 class Forward(NamedTuple):
@@ -45,12 +45,12 @@ class Network:
     """
 
     def __init__(
-        self, anatomy: Anatomy, indices: tuple[int, ...], readings: Sequence[Reading]
+        self, structure: ModelStructure, indices: tuple[int, ...], readings: Sequence[Reading]
     ) -> None:
-        self.anatomy = anatomy
+        self.structure = structure
         self.indices = indices
         self.readings = readings
-        self.variables = [anatomy.pure.variables[i] for i in indices]
+        self.variables = [structure.pure.variables[i] for i in indices]
         self._sizes = [math.prod(variable.shape) for variable in self.variables]
         self.size = sum(self._sizes)
         self.dtype = tf.as_dtype(max(variable.dtype for variable in self.variables))
@@ -59,10 +59,12 @@ class Network:
         """Run the model on inputs or features, with a value for each variable. Only in a trace."""
         forward = Forward([], [], [])
         if features.are_features(x):
-            outputs = tf.nest.flatten(features.outputs_from(self.anatomy, self.indices, values, x))
+            outputs = tf.nest.flatten(
+                features.outputs_from(self.structure, self.indices, values, x)
+            )
         else:
-            outputs = tf.nest.flatten(self.anatomy.pure(values, x).outputs)
-        for head, reading, output in zip(self.anatomy.heads, self.readings, outputs, strict=True):
+            outputs = tf.nest.flatten(self.structure.pure(values, x).outputs)
+        for head, reading, output in zip(self.structure.heads, self.readings, outputs, strict=True):
             mask = internals.mask_of(output)
             if reading.logits and head.activation:
                 output = _logits_of(output, head)

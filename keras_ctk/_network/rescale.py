@@ -8,12 +8,17 @@ import tensorflow as tf
 
 from keras_ctk._base import arguments, seeds
 from keras_ctk._base.types import Array
-from keras_ctk._data.sources import open_source
+from keras_ctk._data.examples import open_examples
 from keras_ctk._network import internals
-from keras_ctk._network.anatomy import check_model, expected_inputs, plain_outputs, same_outputs
 from keras_ctk._network.call import PureModel
 from keras_ctk._network.channels import Channels
 from keras_ctk._network.copying import copy_of
+from keras_ctk._network.model_structure import (
+    check_model,
+    expected_inputs,
+    plain_outputs,
+    same_outputs,
+)
 
 
 def units(
@@ -106,7 +111,7 @@ def _checked(model: keras.Model, copy: keras.Model, x: Any) -> keras.Model:
         single = isinstance(model, keras.Sequential)
         x = made[0] if single else tf.nest.pack_sequence_as(model.input, made)
     else:
-        x = next(open_source(x, expected=expected_inputs(model), steps=1).read()).x
+        x = open_examples((x,), expected_inputs(model), steps=1).probe.x
     before, after = (plain_outputs(p, p.snapshot(), x) for p in map(PureModel, (model, copy)))
     if not same_outputs(before, after, 1e-3):
         raise ValueError(

@@ -20,7 +20,7 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def resizing_by_matrices() -> Iterator[None]:
-    """Stand in for `tf.image.resize`, which all of Keras's resizing calls, in this thread."""
+    """Replace `tf.image.resize`, which all of Keras's resizing calls, in this thread."""
     with _lock:
         original, thread = tf.image.resize, threading.get_ident()
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 import keras
 
-from keras_ctk._network.anatomy import Anatomy
+from keras_ctk._network.model_structure import ModelStructure
 
 Subset: TypeAlias = Literal["last_layer"] | Sequence[Any] | Callable[[Any], bool] | None
 
@@ -20,20 +20,20 @@ def check_subset(subset: Subset) -> None:
         )
 
 
-def resolve_subset(anatomy: Anatomy, subset: Subset) -> tuple[int, ...]:
-    """The indices of the chosen variables among `anatomy.pure.variables`."""
+def resolve_subset(structure: ModelStructure, subset: Subset) -> tuple[int, ...]:
+    """The indices of the chosen variables among `structure.pure.variables`."""
     check_subset(subset)
-    variables = anatomy.pure.variables
-    trainable = anatomy.pure.model.trainable_weights
+    variables = structure.pure.variables
+    trainable = structure.pure.model.trainable_weights
     if subset is None:
         chosen = trainable
     elif isinstance(subset, str):
-        chosen = [variables[i] for i in anatomy.last_layers()]
+        chosen = [variables[i] for i in structure.last_layers()]
     else:
-        chosen = listed_variables(anatomy.pure.model, subset)
+        chosen = listed_variables(structure.pure.model, subset)
     ids = set(map(id, chosen))
     indices = tuple(i for i, variable in enumerate(variables) if id(variable) in ids)
-    if not anatomy.flow.reaching.intersection(indices):
+    if not structure.flow.reaching.intersection(indices):
         raise ValueError(
             "`subset` selects no trainable variable that the model's outputs depend on. The "
             f"trainable variables are {[variable.path for variable in trainable][:20]}."

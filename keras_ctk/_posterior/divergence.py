@@ -1,23 +1,25 @@
 """The KL divergence of a posterior from its prior: μᵀμ/2α² + ½Σh(βᵢ).
 
 h(β) = β − log β − 1, and βᵢ = 1/(1 + α²λᵢ) is the share of the prior's variance that is left
-along an eigenvector of G. α²λᵢ is called its stiffness.
+along an eigenvector of G. α²λᵢ is its relative eigenvalue.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_ctk._base.doubt import warn
-from keras_ctk._base.types import Array, Tensor
+from keras_ctk._base.types import Array
+from keras_ctk._base.warnings import warn
+from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._curvature.spectrum import quadrature
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._linalg.lanczos import Quadrature
-from keras_ctk._posterior.problem import Problem
-from keras_ctk._posterior.spectrum import quadrature
+from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._posterior.prior import Prior
 
 _PROBES = 8
 _MOST_HIDDEN = 0.3
-"""The stiffness that may be lost in rounding."""
+"""The relative eigenvalue that may be lost in rounding."""
 
 
 class Divergence(NamedTuple):
@@ -32,25 +34,25 @@ class Divergence(NamedTuple):
         return self.perturbation / spread**2 + self.sharpness
 
 
-def sharpness_terms(stiffness: Array) -> Array:
+def sharpness_terms(relative: Array) -> Array:
     """½h(β) for each."""
-    return (np.log1p(stiffness) - stiffness / (1 + stiffness)) / 2
+    return (np.log1p(relative) - relative / (1 + relative)) / 2
 
 
 def divergence(
-    problem: Problem, arrays: dict[str, Tensor], stiffness: Array | None, noise: Array
+    curvature: Curvature, prior: Prior, predictor: Predictor, noise: Array
 ) -> Divergence:
-    """Of the Gaussian with these arrays. Without its `stiffness`, that of G is estimated."""
-    scale = float(arrays.get("prior_scale", problem.settings.prior_scale))
-    shift = np.asarray(arrays.get("mean", 0.0), np.float64) - problem.prior_centre
-    perturbation = float(np.sum(shift**2)) / (2 * scale**2)
-    if stiffness is not None:
-        return Divergence(perturbation, float(sharpness_terms(stiffness).sum()))
-    estimate = _estimate(problem, noise, scale)
+    """If the covariance does not know its eigenvalues, passes over the data estimate the sum."""
+    scale, relative = predictor.covariance.prior_scale, predictor.covariance.relative_eigenvalues()
+    mean = np.asarray(0.0 if predictor.mean is None else predictor.mean, np.float64)
+    perturbation = float(np.sum((mean - prior.centre(curvature.linear)) ** 2)) / (2 * scale**2)
+    if relative is not None:
+        return Divergence(perturbation, float(sharpness_terms(relative).sum()))
+    estimate = _estimate(curvature, noise, scale)
     return Divergence(perturbation, estimate.value, estimate.stderr)
 
 
-def _estimate(problem: Problem, noise: Array, scale: float) -> Estimate:
+def _estimate(curvature: Curvature, noise: Array, scale: float) -> Estimate:
     def terms(eigenvalues: Array) -> Array:
         return sharpness_terms(scale**2 * eigenvalues)
 
@@ -60,10 +62,10 @@ def _estimate(problem: Problem, noise: Array, scale: float) -> Estimate:
         _, _, log_gap = found.parts(lambda values: np.log1p(scale**2 * values) / 2)
         return gap <= max(probe_error, 1e-3 * value) and log_gap <= 0.2 * value + 1e-2
 
-    found, converged = quadrature(problem, noise, _PROBES, enough)
+    found, converged = quadrature(curvature, noise, _PROBES, enough)
     estimate = found.total(terms)
     if scale**2 * found.floor > _MOST_HIDDEN:
-        count = min(problem.linear.size, float(problem.survey.rows.sum()))
+        count = min(curvature.linear.size, float(curvature.totals.rows.sum()))
         hidden = count * float(terms(np.array(found.floor)))
         estimate = Estimate(estimate.value, float(np.hypot(estimate.stderr, hidden)))
         warn(

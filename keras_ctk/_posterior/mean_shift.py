@@ -5,41 +5,31 @@ can overshoot, so each has a line search. The full G is always used; the method'
 only preconditions.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Tensor
+from keras_ctk._curvature.ggn import Curvature, Term, check_finite
 from keras_ctk._data.run import Feed
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._linalg.cg import Operator, conjugate_gradients, row_dots
-from keras_ctk._posterior.method import Fitted
-from keras_ctk._posterior.problem import Problem, Term, check_finite
+from keras_ctk._posterior.covariance import Solution
 
-_EXACT_RTOL = 1e-5
 _STEP_LENGTHS = np.array([0.0, *0.5 ** np.arange(12)])
 
 
-class Prior(NamedTuple):
-    """A Gaussian over c: its mean as (1, P), and the product with its precision."""
-
-    centre: Tensor
-    precision: Operator
-
-
 def find_mode(
-    problem: Problem, fitted: Fitted, exact: bool, prior: Prior | None = None
+    curvature: Curvature, solution: Solution, centre: Tensor, earlier: Operator | None = None
 ) -> tuple[Tensor, float]:
     """μ as (1, P), and its error relative to the smaller of its size and a sample's.
 
     Args:
-        exact: Whether to solve about as far as float32 Jacobians allow, and not just to `rtol`.
-        prior: An earlier posterior to start from, in place of the problem's own prior.
+        centre: The prior's mean.
+        earlier: If the prior is an earlier posterior, the product with its curvature.
     """
-    linear, noise = problem.linear, fitted.scales.noise
-    rtol = min(_EXACT_RTOL, problem.settings.rtol) if exact else problem.settings.rtol
-    quadratic = all(likelihood.has_noise for likelihood in problem.likelihoods)
+    linear, noise, dtype = curvature.linear, solution.scales.noise, solution.dtype
+    rtol = min(solution.mean_rtol, curvature.settings.rtol)
+    quadratic = all(likelihood.has_noise for likelihood in curvature.likelihoods)
 
     def moved(
         feed: Feed, point: Point, noise: Tensor, vectors: Tensor
@@ -48,7 +38,7 @@ def find_mode(
         images = linear.jvp(point, feed.x, vectors)
         terms = []
         for (likelihood, *tensors), image in zip(
-            problem.terms(feed, point, noise), images, strict=True
+            curvature.terms(feed, point, noise), images, strict=True
         ):
             f, y, precision, shift = (tf.cast(t, tf.float64) for t in (*tensors, image[0]))
             terms.append(Term(likelihood, f + shift, y, precision))
@@ -56,7 +46,7 @@ def find_mode(
 
     def pull(feed: Feed, point: Point, cotangents: list[Tensor]) -> Tensor:
         pulled = linear.vjp(point, feed.x, [tf.cast(u, linear.dtype) for u in cotangents])
-        return tf.cast(pulled, fitted.dtype)
+        return tf.cast(pulled, dtype)
 
     def score(feed: Feed, point: Point, *args: Tensor) -> Tensor:
         terms, _ = moved(feed, point, *args)
@@ -64,7 +54,7 @@ def find_mode(
             feed, point, [(t.precision * t.likelihood.score(t.f, t.y))[None] for t in terms]
         )
 
-    def curvature(feed: Feed, point: Point, *args: Tensor) -> Tensor:
+    def hessian(feed: Feed, point: Point, *args: Tensor) -> Tensor:
         pairs = zip(*moved(feed, point, *args), strict=True)
         return pull(feed, point, [t.root(t.root_transposed(image)) for t, image in pairs])
 
@@ -75,47 +65,50 @@ def find_mode(
             for t, image in zip(*moved(feed, point, *args), strict=True)
         )
 
-    score_step = problem.step(score, "jvp", "vjp", key=("score", fitted.dtype))
-    curvature_step = problem.step(curvature, "jvp", "vjp", key=("moved curvature", fitted.dtype))
-    losses_step = problem.step(losses, "jvp", key="line search")
-    mode = tf.cast(prior.centre if prior else tf.zeros([1, linear.size]), fitted.dtype)
-    prior = prior or Prior(problem.prior_centre, lambda v: v / problem.settings.prior_scale**2)
-    centre = tf.cast(prior.centre, fitted.dtype)
+    score_step = curvature.step(score, "jvp", "vjp", key=("score", dtype))
+    hessian_step = curvature.step(hessian, "jvp", "vjp", key=("moved curvature", dtype))
+    losses_step = curvature.step(losses, "jvp", key="line search")
+    centre = tf.reshape(tf.cast(centre, dtype), [1, -1])
+    mode = centre if earlier else tf.zeros_like(centre)
 
-    def stiffen(vector: Tensor) -> Tensor:
-        return tf.cast(prior.precision(tf.cast(vector, tf.float64)), vector.dtype)
+    def prior_product(vector: Tensor) -> Tensor:
+        v = tf.cast(vector, tf.float64)
+        image = v / solution.covariance.prior_scale**2
+        return tf.cast(image + earlier(v) if earlier else image, vector.dtype)
 
     def product(vector: Tensor) -> Tensor:
-        return stiffen(vector) + problem.sum(curvature_step, noise, tf.concat([mode, vector], 0))
+        return prior_product(vector) + curvature.sum(
+            hessian_step, noise, tf.concat([mode, vector], 0)
+        )
 
     # However far μ moves, its error must be small beside the spread that a sample has.
-    ceiling = min(linear.size, float(problem.survey.rows.sum()))
+    ceiling = min(linear.size, float(curvature.totals.rows.sum()))
     gained, iterations = 0.0, 0
     while True:
-        gradient = problem.sum(score_step, noise, mode) - stiffen(mode - centre)
-        squared = float(row_dots(gradient, fitted.precondition(gradient))[0])
+        gradient = curvature.sum(score_step, noise, mode) - prior_product(mode - centre)
+        squared = float(row_dots(gradient, solution.precondition(gradient))[0])
         check_finite(squared)
         # Twice the gain in the log-posterior is ‖μ‖² in the norm of A.
         residual = (abs(squared) / np.clip(2 * gained, 1, ceiling)) ** 0.5
-        stop = problem.monitor.on_residual(residual)
-        if stop or residual <= rtol or iterations >= problem.settings.max_iterations:
+        stop = curvature.monitor.on_residual(residual)
+        if stop or residual <= rtol or iterations >= curvature.settings.max_iterations:
             return tf.cast(mode, linear.dtype), residual
         xla = linear.products.xla_for_vectors
-        states = conjugate_gradients(product, fitted.precondition, 0 * mode, gradient, xla=xla)
+        states = conjugate_gradients(product, solution.precondition, 0 * mode, gradient, xla=xla)
         next(states)
         for state in states:
             iterations += 1
             left = float(row_dots(state.residual, state.preconditioned)[0])
             size = np.clip(2 * gained + float(row_dots(state.solution, gradient)[0]), 1, ceiling)
             enough = max(rtol**2 * size / 2, (1e-8 if quadratic else 1e-2) * squared)
-            if left <= enough or iterations >= problem.settings.max_iterations:
+            if left <= enough or iterations >= curvature.settings.max_iterations:
                 break
         pair = tf.concat([mode, state.solution], 0)
         direction = tf.cast(state.solution, tf.float64)
-        stiffened = stiffen(direction)
-        across = float(tf.reduce_sum(tf.cast(mode - centre, tf.float64) * stiffened))
-        along = float(tf.reduce_sum(direction * stiffened))
-        objective = problem.sum(losses_step, noise, pair).numpy()
+        image = prior_product(direction)
+        across = float(tf.reduce_sum(tf.cast(mode - centre, tf.float64) * image))
+        along = float(tf.reduce_sum(direction * image))
+        objective = curvature.sum(losses_step, noise, pair).numpy()
         objective += _STEP_LENGTHS * (across + _STEP_LENGTHS * along / 2)
         best = int(objective.argmin())
         if objective[0] - objective[best] <= 1e-12 * max(gained, 1):

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -19,43 +20,42 @@ from keras_ctk._jacobian.routes import Point
 from keras_ctk._likelihoods.base import Calibration, Likelihood
 from keras_ctk._likelihoods.classes import DRAWS, narrow_root
 from keras_ctk._likelihoods.scores import Scored
-from keras_ctk._posterior.method import Method
+from keras_ctk._posterior.covariance import Covariance
 
-Query = Literal["predictive", "votes", "diagonal", "outputs", "joint"]
-"""The predictive distribution; that and the chance that a draw gives each answer; or the Gaussian
-over the outputs with that much covariance."""
+Query = Literal["predictive", "votes", "diagonal", "outputs", "joint", "tuning"]
+"""The predictive distribution; that and the chance that a draw gives each answer; the Gaussian
+over the outputs with that much covariance; or its mean and `Covariance.tuning_root`."""
 Answer = list[dict[str, Tensor]]
 """For each head, tensors whose first axes are those of the model's output."""
 _MOST_BYTES = 2**27
 """Larger batches are slower, since they outgrow the caches."""
 
 
+@dataclass(frozen=True, eq=False)
 class Predictor:
-    """Answers queries about inputs.
+    """Answers queries about inputs. `mean` is μ, (1, P), if the mean is shifted."""
 
-    Attributes:
-        arrays: The posterior's state; under "mean", μ if the mean is shifted.
-        calibrations: For each head.
-    """
+    linear: Linearisation
+    likelihoods: Sequence[Likelihood]
+    covariance: Covariance
+    mean: Tensor | None
+    calibrations: list[Calibration]
+    memory_budget: float
+    _steps: dict[Query, Step] = field(init=False, default_factory=dict)
+    _functions: dict[Query, Traced] = field(init=False, default_factory=dict)
 
-    def __init__(
-        self,
-        linear: Linearisation,
-        likelihoods: Sequence[Likelihood],
-        method: Method,
-        arrays: dict[str, Tensor],
-        calibrations: list[Calibration],
-        memory_budget: float,
-    ) -> None:
-        self.linear, self.likelihoods, self.method = linear, likelihoods, method
-        self.arrays, self.calibrations = arrays, calibrations
-        self._budget = memory_budget
-        product = linear.dense_uses if method.product == "rows" else method.product
-        self._uses = {product, *(["jvp"] if "mean" in arrays else [])}
-        for product in self._uses:
-            linear.products[product]  # Runs its self-check now, and not inside a user's graph.
-        self._steps: dict[Query, Step] = {}
-        self._functions: dict[Query, Traced] = {}
+    def __post_init__(self) -> None:
+        for product in self._uses:  # Now, and not inside a user's graph.
+            self.linear.products.route(product)
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, Tensor]:
+        return self.covariance.tensors() | ({} if self.mean is None else {"mean": self.mean})
+
+    @property
+    def _uses(self) -> list[str]:
+        product = "jvp" if self.covariance.num_samples else self.linear.dense_uses
+        return sorted({product, *([] if self.mean is None else ["jvp"])})
 
     def stream(
         self, query: Query, batches: Iterable[Batch], most: int
@@ -64,7 +64,7 @@ class Predictor:
         if query not in self._steps:
             self._steps[query] = self.linear.step(
                 lambda feed, *state: self.answer(query, feed.x, *state),
-                *sorted(self._uses),
+                *self._uses,
                 key=self._key(query),
             )
 
@@ -82,7 +82,7 @@ class Predictor:
         """The answer for tensors, differentiable in them, and usable inside a `tf.function`."""
         if query not in self._functions:
             self._functions[query] = self.linear.traced(
-                functools.partial(self.answer, query), *sorted(self._uses), key=self._key(query)
+                functools.partial(self.answer, query), *self._uses, key=self._key(query)
             )
         function = self._functions[query]
         if not tf.executing_eagerly():
@@ -110,28 +110,28 @@ class Predictor:
         arguments.within_budget(
             f"The joint distribution over {count:,} inputs",
             16 * count * self._outputs * self._columns,
-            self._budget,
+            self.memory_budget,
             'Pass fewer inputs, or use `covariance="outputs"`',
         )
 
     def _key(self, query: Query) -> tuple[Any, ...]:
-        return "answer", query, self.method.root, *self.likelihoods
+        return "answer", query, self.covariance.output_root, *self.likelihoods
 
     @property
     def _outputs(self) -> int:
-        return sum(math.prod(head.shape) for head in self.linear.anatomy.heads)
+        return sum(math.prod(head.shape) for head in self.linear.structure.heads)
 
     @property
     def _columns(self) -> int:
-        return len(self.arrays["samples"]) if "samples" in self.arrays else self.linear.size
+        return self.covariance.num_samples or self.linear.size
 
     def _batch_size(self, query: Query, most: int) -> int:
-        vectors = self._columns if self.method.product == "jvp" else self._outputs
+        vectors = self.covariance.num_samples or self._outputs
         classifies = any(each.classifies for each in self.likelihoods)
         averaged = classifies and query in ("predictive", "votes")
         per_example = 32 * self._outputs * (self._columns + averaged * DRAWS)
-        most = self.linear.product_batch_size(vectors, self._budget, most)
-        return batch_size_within(min(self._budget / 8, _MOST_BYTES), per_example, most)
+        most = self.linear.product_batch_size(vectors, self.memory_budget, most)
+        return batch_size_within(min(self.memory_budget / 8, _MOST_BYTES), per_example, most)
 
     def state(self) -> tuple[Point, dict[str, Tensor], list[Calibration]]:
         return self.linear.point, self.arrays, self.calibrations
@@ -145,14 +145,15 @@ class Predictor:
         calibrations: list[Calibration],
     ) -> Answer:
         """Inside a trace, and from the given `state`."""
-        linear, x = self.linear, self.linear.front(point.values, x)
+        linear, x = self.linear, self.linear.features(point, x)
         forward = linear.forward(point, x)
         means = forward.outputs
         if "mean" in arrays:
             shifts = linear.jvp(point, x, arrays["mean"])
             means = [mean + shift[0] for mean, shift in zip(means, shifts, strict=True)]
-        answer = []
-        for n, root in enumerate(self.method.root(linear, point, arrays, x)):
+        answer, covariance = [], self.covariance
+        roots = covariance.tuning_root if query == "tuning" else covariance.output_root
+        for n, root in enumerate(roots(linear, point, arrays, x)):
             likelihood, mean = self.likelihoods[n], means[n]
             if query in ("predictive", "votes"):
                 tensors = likelihood.predictive(mean, root, calibrations[n])
@@ -162,7 +163,7 @@ class Predictor:
                 root = tf.cast(root, tf.float64) * calibrations[n].spread[..., None]
                 tensors = {"mean": mean, **_covariance(query, root)}
             tensors["mask"] = forward.masks[n]
-            head, shape = linear.anatomy.heads[n], tf.shape(forward.native[n])
+            head, shape = linear.structure.heads[n], tf.shape(forward.native[n])
             has_units = bool(head.shape) and not head.positions_last
             positions = shape[:-1] if has_units else shape
             for name, tensor in tensors.items():

@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import JitCompile, Nest, Outputs
-from keras_ctk._data.examples import reusable
-from keras_ctk._data.sources import open_source
+from keras_ctk._curvature.ggn import check_finite
+from keras_ctk._data.examples import open_examples
 from keras_ctk._jacobian.linearisation import Linearisation, Space, linearise
 from keras_ctk._linalg.estimate import Estimate
-from keras_ctk._network.anatomy import check_model, expected_inputs
+from keras_ctk._network.model_structure import check_model, expected_inputs
 from keras_ctk._network.subset import Subset, check_subset
 from keras_ctk._sharpness.estimators import NAMES, Estimator, EstimatorName
 from keras_ctk._sharpness.rounds import Rounds
@@ -120,30 +119,23 @@ def connectivity_sharpness(
         estimator, rtol, subset, outputs, space, batch_size, seed, jit_compile, memory_budget
     )
     check_model(model)
-    source = open_source(
-        x, None, sample_weight, expected=expected_inputs(model), steps=steps, batch_size=batch_size
-    )
-    examples = reusable(source, steps)
+    examples = open_examples((x, None, sample_weight), expected_inputs(model), steps, batch_size)
     linear, measure = options.prepare(model, examples.probe.x)
     linear.warn_if_flat()
-    tally = Rounds(measure, examples, rtol=rtol, seed=seed)(linear.point)
-    if not np.isfinite(tally.value):
-        raise ValueError(
-            "The model's gradient is NaN or infinite on some examples. Check that the inputs are "
-            "scaled as they were in training, and look for a square root or logarithm of zero."
-        )
+    estimate = Rounds(measure, examples, rtol=rtol, seed=seed)(linear.point)
+    check_finite(estimate.value)
     count = examples.total_weight
     return Sharpness(
-        tally.value,
-        tally.variance**0.5,
+        estimate.value,
+        estimate.variance**0.5,
         int(count) if count.is_integer() else count,
-        _by_layer(linear, tally.terms.tolist()),
+        _by_layer(linear, estimate.terms.tolist()),
         measure.name,
     )
 
 
 def _by_layer(linear: Linearisation, terms: list[float]) -> dict[str, float]:
-    owners = linear.anatomy.pure.owners()
+    owners = linear.structure.pure.owners()
     layers = [owners[i] for i in linear.network.indices]
     namesakes: dict[str, list[keras.Layer]] = defaultdict(list)
     for layer in dict.fromkeys(layers):

@@ -44,8 +44,10 @@ class Estimator:
         self, linear: Linearisation, name: str, batch_size: int | None, memory_budget: float
     ) -> None:
         if name == "auto":
-            # A recurrent layer has no forward mode, and its stand-in is far slower than the loop.
-            looped = linear.products["norms"].name == "loop" and not linear.anatomy.flow.loops
+            # A recurrent layer has no forward mode, and its substitute is far slower than the loop.
+            looped = (
+                linear.products.route("norms").name == "loop" and not linear.structure.flow.loops
+            )
             name = "forward" if looped and linear.products.has("jvp") else "per_example"
         self.name = name
         self._linear = linear
@@ -55,7 +57,7 @@ class Estimator:
             self._size = linear.product_batch_size(1, memory_budget, batch_size or _SHARED_BATCH)
             self.unit = self._size
         else:
-            self._size = linear.row_batch_size(memory_budget, batch_size or _BATCH, product="norms")
+            self._size = linear.batch_size_for("norms", memory_budget, batch_size or _BATCH)
             self.unit = 1
 
     def measure(

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._bounds import errors
+from keras_ctk._curvature.ggn import Curvature, Term
 from keras_ctk._data.run import Feed
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._posterior.problem import Problem, Term
 
 
 class Landscape:
@@ -24,24 +24,24 @@ class Landscape:
         weights: θ.
     """
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self._network = problem, problem.linear.network
-        self._count = problem.examples.counted_weight
-        chosen = self._network.chosen(problem.linear.point.values)
+    def __init__(self, curvature: Curvature) -> None:
+        self.curvature, self._network = curvature, curvature.linear.network
+        self._count = curvature.examples.counted_weight
+        chosen = self._network.chosen(curvature.linear.point.values)
         self.weights: Array = self._network.flatten(chosen).numpy()
 
     def error(self, step: Array) -> float:
-        wrong, count = self.problem.sum(self._error_step, self._tensor(step))
+        wrong, count = self.curvature.sum(self._error_step, self._tensor(step))
         return float(wrong / count)
 
     def slope(self, step: Array) -> tuple[float, Array, float]:
         """The loss, its gradient, and for a classifier the error rate."""
-        loss, gradient, wrong, count = self.problem.sum(self._slope_step, self._tensor(step))
+        loss, gradient, wrong, count = self.curvature.sum(self._slope_step, self._tensor(step))
         error = float(wrong) / (float(count) or 1)
         return float(loss) / self._count, gradient.numpy() / self._count, error
 
     def hessian_product(self, vector: Array) -> Array:
-        return self.problem.sum(self._hessian_step, self._tensor(vector)).numpy() / self._count
+        return self.curvature.sum(self._hessian_step, self._tensor(vector)).numpy() / self._count
 
     def batch_hessian_product(self, feed: Feed, point: Point, vector: Tensor) -> Tensor:
         """Inside a step: the product with the Hessian of the batch's summed loss."""
@@ -52,18 +52,18 @@ class Landscape:
         return tape.gradient(along, step, unconnected_gradients="zero")
 
     def step(self, function: Callable[..., Nest], *uses: str, key: str) -> Step:
-        """As `Problem.step`, for a function that has σ built in."""
-        return self.problem.step(function, *uses, key=(key, *self.problem.settings.noise))
+        """As `Curvature.step`, for a function that has σ built in."""
+        return self.curvature.step(function, *uses, key=(key, *self.curvature.settings.noise))
 
     def _tensor(self, vector: Array) -> Tensor:
         return tf.constant(np.ravel(vector), self._network.dtype)
 
     def _terms(self, feed: Feed, point: Point, step: Tensor) -> list[Term]:
-        network, problem = self._network, self.problem
+        network, curvature = self._network, self.curvature
         moved = map(tf.add, network.chosen(point.values), network.split(step))
         # Called directly: second derivatives of a nested function make XLA compile at every call.
         forward = network(network.replace(point.values, list(moved)), feed.x)
-        return problem.terms_of(forward, feed, tf.constant(problem.settings.noise))
+        return curvature.terms_of(forward, feed, tf.constant(curvature.settings.noise))
 
     def _gradient(
         self, feed: Feed, point: Point, step: Tensor
@@ -96,7 +96,7 @@ def _errors(terms: list[Term]) -> tuple[Tensor, Tensor]:
     wrong = count = tf.zeros([], tf.float64)
     for likelihood, f, y, weight in terms:
         if likelihood.classifies:
-            binary, weight = likelihood.name == "bernoulli", tf.cast(weight[..., 0], tf.float64)
+            binary, weight = likelihood.binary, tf.cast(weight[..., 0], tf.float64)
             wrong += tf.reduce_sum(weight * errors.wrong(errors.hard(f, binary, 0.0), y, binary))
             count += tf.reduce_sum(weight)
     return wrong, count

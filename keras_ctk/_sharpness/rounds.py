@@ -15,7 +15,7 @@ from keras_ctk._base import seeds
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.examples import Examples
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._linalg.estimate import Tally, mean_of, pooled, sum_of
+from keras_ctk._linalg.estimate import SumEstimate, mean_of, pooled, sum_of
 from keras_ctk._sharpness.estimators import Estimator, SharedProbe
 
 # The values are skewed, so a standard error from fewer than this is too often too small.
@@ -60,20 +60,20 @@ class Rounds:
             self._plan = []
             self._extend(self._fewest)
 
-    def __call__(self, point: Point) -> Tally:
+    def __call__(self, point: Point) -> SumEstimate:
         """The mean over the examples of the measurement, term by term."""
-        done: list[Tally] = []
+        done: list[SumEstimate] = []
         while True:
             done += [self._run(n, point) for n in range(len(done), len(self._plan))]
-            tally = pooled(done)
-            allowed = (self._rtol * tally.value) ** 2
-            if not tally.variance > allowed or tally.effort >= self._most:
-                return tally
+            estimate = pooled(done)
+            allowed = (self._rtol * estimate.value) ** 2
+            if not estimate.variance > allowed or estimate.effort >= self._most:
+                return estimate
             swept = self._plan[0].sweeps
-            wanted = tally.effort * min(1.1 * tally.variance / (allowed or 1e-300) - 1, 16)
-            wanted = min(wanted, self._most - tally.effort)
+            wanted = estimate.effort * min(1.1 * estimate.variance / (allowed or 1e-300) - 1, 16)
+            wanted = min(wanted, self._most - estimate.effort)
             if not self._extend(math.ceil(max(wanted, self._fewest))):
-                return tally
+                return estimate
             if self._plan[0].sweeps and not swept:
                 done = []
 
@@ -96,7 +96,7 @@ class Rounds:
             self._plan.append(_Round(draws=effort))
         return True
 
-    def _run(self, index: int, point: Point) -> Tally:
+    def _run(self, index: int, point: Point) -> SumEstimate:
         sweeps = self._plan[index].sweeps
         rng = seeds.generator(self._seed, "sharpness", index, sweeps)
         if sweeps:

@@ -7,8 +7,8 @@ import numpy as np
 
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array
+from keras_ctk._curvature.ggn import check_finite
 from keras_ctk._linalg.estimate import Estimate
-from keras_ctk._posterior.problem import check_finite
 from keras_ctk._sharpness.loss import Landscape
 
 _NOISE_FLOOR = 1e-6
@@ -24,7 +24,7 @@ def adaptive(landscape: Landscape, radius: float, steps: int) -> Estimate:
     size = np.abs(landscape.weights).astype(np.float64)
     base, gradient, _ = landscape.slope(0 * size)
     # At an exact minimum the gradient shows no way.
-    noise = seeds.generator(landscape.problem.settings.seed, "ascent").standard_normal(len(size))
+    noise = seeds.generator(landscape.curvature.settings.seed, "ascent").standard_normal(len(size))
     change, losses = radius * _unit(_unit(size * gradient) + 0.1 * _unit(noise * (size > 0))), []
     for _ in range(steps):
         loss, gradient, _ = landscape.slope(size * change)
@@ -68,7 +68,7 @@ def _largest_scale(
         effort: The steps of gradient ascent, or the draws of noise.
     """
     theta = landscape.weights.astype(np.float64)
-    if not any(likelihood.classifies for likelihood in landscape.problem.likelihoods):
+    if not any(likelihood.classifies for likelihood in landscape.curvature.likelihoods):
         raise ValueError(
             "This measure searches on the error rate, and a regression model has none. Use "
             "`adaptive_sharpness` or one of the traces."
@@ -121,7 +121,7 @@ def _bisect(under: Callable[[float], bool], start: float, width: float) -> tuple
 
 def _noisy_errors(landscape: Landscape, scale: Array, draws: int, _: float) -> list[float]:
     """The same draws at every scale, so that the search sees one curve."""
-    rng = seeds.generator(landscape.problem.settings.seed, "noise")
+    rng = seeds.generator(landscape.curvature.settings.seed, "noise")
     return [landscape.error(scale * rng.standard_normal(len(scale))) for _ in range(draws)]
 
 

@@ -1,0 +1,1 @@
+"""Keras callbacks that log sharpness and bounds during training."""

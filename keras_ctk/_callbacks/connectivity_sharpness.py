@@ -1,0 +1,106 @@
+"""The callback that logs Connectivity Sharpness."""
+
+import math
+from typing import Any
+
+from keras_ctk._base import arguments
+from keras_ctk._base.types import JitCompile, Outputs
+from keras_ctk._base.warnings import warn
+from keras_ctk._callbacks.sampling import SamplingCallback
+from keras_ctk._data.batch import Batch, rebatch
+from keras_ctk._data.examples import in_memory
+from keras_ctk._jacobian.linearisation import Linearisation, Space
+from keras_ctk._linalg.estimate import Estimate
+from keras_ctk._network.model_structure import weights_are_finite
+from keras_ctk._network.subset import Subset
+from keras_ctk._sharpness.connectivity import Options
+from keras_ctk._sharpness.estimators import Estimator, EstimatorName
+from keras_ctk._sharpness.rounds import Rounds
+
+
+class CSCallback(SamplingCallback):
+    """Logs Connectivity Sharpness and its standard error after every epoch.
+
+    The keys are `name` and `name + "_stderr"`. Other callbacks see them only if they come after
+    this one in the list. Each epoch reuses the same examples and probes, so the curve shows the
+    change in the weights. Weights that have gone to NaN are logged as NaN.
+
+    Args:
+        data: The inputs to measure on, in any form that `validation_data` takes. Without it, a
+            uniform sample of what each `fit` feeds the model in its first epoch.
+        estimator: As in `connectivity_sharpness`, like the arguments not listed here.
+        rtol: The relative standard error to aim for.
+        max_examples: The most examples to keep. It takes precedence over `rtol`.
+        name: The key in the logs.
+
+    >>> import keras, numpy as np, keras_ctk as ctk
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    >>> model.compile("sgd", "mse")
+    >>> x = np.ones((8, 2))
+    >>> history = model.fit(x, x[:, 0], epochs=2, verbose=0, callbacks=[ctk.CSCallback()])
+    >>> sorted(history.history)
+    ['cs', 'cs_stderr', 'loss']
+    """
+
+    def __init__(
+        self,
+        data: Any = None,
+        *,
+        estimator: EstimatorName = "auto",
+        rtol: float = 0.02,
+        max_examples: int = 2048,
+        name: str = "cs",
+        subset: Subset = None,
+        outputs: Outputs = "auto",
+        space: Space = "connectivity",
+        batch_size: int | None = None,
+        steps: int | None = None,
+        seed: int = 0,
+        jit_compile: JitCompile = "auto",
+        memory_budget: float = arguments.DEFAULT_MEMORY_BUDGET,
+    ) -> None:
+        super().__init__(data, name, max_examples, steps, batch_size, seed)
+        self._options = Options(
+            estimator, rtol, subset, outputs, space, batch_size, seed, jit_compile, memory_budget
+        )
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self._prepared: tuple[Linearisation, Estimator] | None = None
+        self._rounds: Rounds | None = None
+
+    def on_train_end(self, logs: Any = None) -> None:
+        prepared, self._prepared, self._rounds = self._prepared, None, None
+        if prepared is not None and weights_are_finite(self.model):
+            try:
+                linear, _ = self._options.prepare(self.model, self._probe)
+            except ValueError as error:  # Raising now would cost the user the History.
+                warn(f"The logged {self._name!r} cannot be trusted. {error}")
+            else:
+                linear.warn_if_flat()
+
+    def _prepare(self, batch: Batch) -> None:
+        self._probe = batch.x
+        self._prepared = self._options.prepare(self.model, self._probe)
+
+    def _measure(self, batches: list[Batch], whole: bool) -> Estimate:
+        assert self._prepared is not None
+        linear, estimator = self._prepared
+        self._rounds = self._rounds or self._plan(estimator, batches, whole)
+        estimate = self._rounds(linear.now().point)
+        return Estimate(estimate.value, math.sqrt(estimate.variance))
+
+    def _plan(self, estimator: Estimator, batches: list[Batch], whole: bool) -> Rounds:
+        if whole:
+            batches = list(rebatch(batches, self._max_examples))
+        else:
+            rows = [batch.take(slice(i, i + 1)) for batch in batches for i in range(batch.size)]
+            order = self._rng.permutation(len(rows))
+            batches = list(rebatch((rows[i] for i in order), self._max_examples))
+        return Rounds(
+            estimator,
+            in_memory(batches),
+            rtol=self._options.rtol,
+            seed=self._options.seed,
+            sample=None if whole else batches,
+        )

@@ -1,0 +1,85 @@
+"""What the sharpness callbacks share: keeping a sample of the data, and logging every epoch."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_ctk._base import arguments, seeds
+from keras_ctk._base.types import Nest
+from keras_ctk._callbacks.capture_batches import on_next_train_step
+from keras_ctk._data.arrays import as_batch
+from keras_ctk._data.batch import Batch, Reservoir
+from keras_ctk._data.examples import open_examples, row_weights
+from keras_ctk._linalg.estimate import Estimate
+from keras_ctk._network.model_structure import expected_inputs, weights_are_finite
+
+
+class SamplingCallback(keras.callbacks.Callback):
+    _labelled = False
+
+    def __init__(
+        self,
+        data: Any,
+        name: str,
+        max_examples: int,
+        steps: int | None,
+        batch_size: int | None,
+        seed: int,
+    ) -> None:
+        super().__init__()
+        self._max_examples = arguments.whole("max_examples", max_examples, minimum=2)
+        self._data, self._name, self._seed = data, name, seed
+        self._reading: dict[str, Any] = {"steps": steps, "batch_size": batch_size}
+        self._given: tuple[list[Batch], bool] | None = None
+
+    def _prepare(self, batch: Batch) -> None:
+        """Refuse, from a few examples, a model that cannot be measured."""
+        raise NotImplementedError
+
+    def _measure(self, batches: list[Batch], whole: bool) -> Estimate:
+        """On the kept examples, which are the same in each epoch, and may be all there are."""
+        raise NotImplementedError
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._rng = seeds.generator(self._seed, "callback")
+        self._reservoir, self._seen = Reservoir(self._max_examples), 0
+        self._ready = False
+        self._kept: tuple[list[Batch], bool] | None = None
+        if self._data is not None and self._given is None:
+            self._given = self._read_data()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._kept is None and (self._given is None or not self._ready):
+            on_next_train_step(self.model, self._on_batch)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        found = Estimate(math.nan, math.nan)
+        if self._ready and (self._given or self._seen):
+            whole = self._seen <= self._max_examples
+            self._kept = self._kept or self._given or (self._reservoir.batches(), whole)
+            if weights_are_finite(self.model):
+                found = self._measure(*self._kept)
+        logs[self._name], logs[f"{self._name}_stderr"] = found.value, found.stderr
+
+    def _on_batch(self, x: Nest, y: Nest, weight: Nest) -> None:
+        if self._given is None:
+            per_example = tf.is_tensor(weight) and weight.shape[1:].num_elements() == 1
+            kept = weight if per_example or self._labelled else None
+            batch = as_batch(x, y if self._labelled else None, kept, None)
+            counts = row_weights(batch if per_example else Batch(batch.x)) > 0
+            self._seen += int(counts.sum())
+            self._reservoir.offer(batch, self._rng.random(batch.size) * counts)
+        else:
+            batch = self._given[0][0]
+        if not self._ready and weights_are_finite(self.model):
+            self._prepare(batch.take(slice(32)))
+            self._ready = True
+
+    def _read_data(self) -> tuple[list[Batch], bool]:
+        """The examples to keep, and whether they are all there are."""
+        examples = open_examples(self._data, expected_inputs(self.model), **self._reading)
+        whole = examples.count <= self._max_examples
+        batches = examples if whole else examples.draw(self._max_examples, self._rng)
+        return [batch if self._labelled else batch._replace(y=()) for batch in batches], whole

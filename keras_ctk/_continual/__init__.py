@@ -1,0 +1,1 @@
+"""Elastic Weight Consolidation as a Keras model."""

@@ -1,0 +1,1 @@
+"""The Gauss-Newton matrix G of one data set, and its approximations."""

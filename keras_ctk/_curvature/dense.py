@@ -1,0 +1,71 @@
+"""G as a dense float64 root, and its eigenpairs."""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.types import Array, Tensor
+from keras_ctk._curvature.ggn import Curvature, Term, check_finite
+from keras_ctk._data.run import Feed, each
+from keras_ctk._jacobian.linearisation import unit_cotangents
+from keras_ctk._jacobian.routes import Point
+from keras_ctk._linalg.factor import GrowingRoot, eigenpairs
+
+# Up to this α²·tr G, forming G moves α²λ by about 10⁻⁷.
+_MOST_FORMED = 1e9
+
+
+def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> list[Array]:
+    """For each head, R with RᵀR = G at σ = 1.
+
+    Pass `prior_scale` if nothing will raise it or lower σ later, so that less precision may do.
+    """
+    linear, heads = curvature.linear, len(curvature.likelihoods)
+
+    def step(feed: Feed, point: Point) -> tuple[Tensor, Tensor]:
+        terms = curvature.terms(feed, point, tf.ones(heads, tf.float64))
+        units = unit_cotangents(feed.extra, [term.f for term in terms])
+        counts = [
+            tf.reduce_any(u * t.precision > 0, [1, 2]) for u, t in zip(units, terms, strict=True)
+        ]
+        return linear.rows(point, feed.x, list(map(Term.root, terms, units))), tf.stack(counts, 1)
+
+    given, totals = curvature.settings.noise, curvature.totals
+    # The least that σ² can turn out to be. A float64 model asks for all the precision there is.
+    least = np.where(np.isnan(given), 2 * np.abs(totals.loss) / totals.labels, given**2)
+    least *= prior_scale is not None and linear.dtype == tf.float32
+    small = _MOST_FORMED * least / (prior_scale or 1.0) ** 2
+    roots = [GrowingRoot(linear.size, each) for each in small]
+    outputs = linear.each_output(curvature.batches())
+    results = each(
+        curvature.step(step, "rows", key="root"),
+        outputs,
+        curvature.batch_size_for("rows"),
+        linear.point,
+    )
+    for _, (rows, belongs) in results:
+        check_finite(rows)
+        for n, growing in enumerate(roots):
+            growing.add(rows[belongs[:, n]])
+    return [growing.matrix() for growing in roots]
+
+
+class DenseSpectrum:
+    """G's eigenpairs at any σ. With one head a single decomposition serves them all."""
+
+    def __init__(self, roots: list[Array]) -> None:
+        self._roots = roots
+        self._ratios: Array | None = None
+
+    def at(self, noise: Array) -> tuple[Array, Array, Array]:
+        """The eigenvalues, the eigenvectors as rows, and each head's share of each eigenvalue."""
+        ratios = noise / noise[0]
+        if self._ratios is None or not np.array_equal(ratios, self._ratios):
+            self._ratios = ratios
+            if len(ratios) == 1:
+                self._values, self._vectors = eigenpairs(self._roots.pop())
+                self._shares = self._values[None]
+            else:
+                scaled = list(map(np.divide, self._roots, ratios))
+                self._values, self._vectors = eigenpairs(np.concatenate(scaled))
+                self._shares = np.stack([np.sum((r @ self._vectors.T) ** 2, 0) for r in scaled])
+        return self._values / noise[0] ** 2, self._vectors, self._shares / noise[0] ** 2

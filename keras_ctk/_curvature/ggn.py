@@ -1,0 +1,243 @@
+"""The generalised Gauss-Newton matrix G = Σ w·JᵀHJ/σ², as passes over the data."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base import seeds
+from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._curvature.labelling import Labeller
+from keras_ctk._data.batch import Batch, rebatch
+from keras_ctk._data.examples import Examples
+from keras_ctk._data.recording import Recording
+from keras_ctk._data.run import Feed, each, total
+from keras_ctk._data.step import Step
+from keras_ctk._jacobian.linearisation import Linearisation
+from keras_ctk._jacobian.routes import Point
+from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._network.network import Forward
+
+DEFAULT_BATCH_SIZE = 512
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments that bear on the computation. `noise` is NaN where it is "auto"."""
+
+    noise: Array
+    memory_budget: float
+    seed: int
+    num_samples: int = 1
+    rank: int = 1
+    rtol: float = 1.0
+    max_iterations: int = 1
+    batch_size: int = DEFAULT_BATCH_SIZE
+
+
+class Monitor:
+    """Counts the passes over the data. A subclass shows progress."""
+
+    passes = 0
+
+    def on_pass(self) -> None:
+        self.passes += 1
+
+    def on_residual(self, residual: float) -> bool:
+        """A solver has made a step. Returns whether it should stop."""
+        return False
+
+
+class Totals(NamedTuple):
+    """Sums over the data, with one entry for each head."""
+
+    rows: Array
+    """The number of outputs with a positive weight."""
+    labels: Array
+    """NK: the outputs, counted by their weights."""
+    loss: Array
+    """The negative log-likelihood at σ = 1; for a squared loss, half the RSS."""
+
+
+class Term(NamedTuple):
+    """One head's share of a batch."""
+
+    likelihood: Likelihood
+    f: Tensor
+    y: Tensor
+    precision: Tensor
+    """w/σ², zero for padding and masks: (B, T, 1)."""
+
+    def root(self, z: Tensor) -> Tensor:
+        return tf.sqrt(self.precision) * self.likelihood.root(self.f, z)
+
+    def root_transposed(self, v: Tensor) -> Tensor:
+        return tf.sqrt(self.precision) * self.likelihood.root_transposed(self.f, v)
+
+
+@dataclass(frozen=True, eq=False)
+class Curvature:
+    """G for one data set, linear map and likelihood. `noise` always holds σ for each head.
+
+    Attributes:
+        features: The examples with features for inputs, if the network has a frozen prefix.
+        totals: Empty, except in the result of `with_totals`.
+    """
+
+    linear: Linearisation
+    labeller: Labeller
+    examples: Examples
+    settings: Settings
+    monitor: Monitor
+    features: Recording | None
+    totals: Totals = field(default_factory=lambda: Totals(*np.zeros((3, 0))))
+
+    @classmethod
+    def of(
+        cls,
+        labeller: Labeller,
+        examples: Examples,
+        settings: Settings,
+        monitor: Monitor | None = None,
+    ) -> Self:
+        """Run the frozen prefix once, if there is one."""
+        linear, features = labeller.linear, None
+        if examples.uniform and linear.has_features(examples.probe.x):
+            step = linear.plain_step(lambda feed, point: linear.features(point, feed.x), "features")
+            most = min(settings.batch_size, 64)
+            size = linear.product_batch_size(0, settings.memory_budget, most)
+            found = each(step, examples, size, linear.point)
+            features = Recording(batch._replace(x=x) for batch, x in found)
+        return cls(linear, labeller, examples, settings, monitor or Monitor(), features)
+
+    @property
+    def likelihoods(self) -> Sequence[Likelihood]:
+        return self.labeller.likelihoods
+
+    @property
+    def batch_size(self) -> int:
+        """For products with `settings.num_samples` vectors."""
+        settings = self.settings
+        limits = settings.memory_budget, settings.batch_size, bool(self.features)
+        return self.linear.product_batch_size(settings.num_samples, *limits)
+
+    def batch_size_for(self, product: str) -> int:
+        """For a product that works example by example."""
+        limits = self.settings.memory_budget, self.settings.batch_size, bool(self.features)
+        return self.linear.batch_size_for(product, *limits)
+
+    def batches(self) -> Iterator[Batch]:
+        """One pass over the labelled data, with features for inputs where the network has them."""
+        source = self.features() if self.features else self.examples
+        yield from map(self.labeller, rebatch(source, self.batch_size))
+        self.monitor.on_pass()
+
+    def step(self, function: Callable[..., Nest], *uses: str, key: Hashable) -> Step:
+        """As `Linearisation.step`, with the likelihoods counted in the key."""
+        return self.linear.step(function, *uses, key=(key, *self.likelihoods))
+
+    def plain_step(self, function: Callable[..., Nest], key: Hashable) -> Step:
+        return self.linear.plain_step(function, (key, *self.likelihoods))
+
+    def sum(self, step: Step, *args: Tensor, rng: np.random.Generator | None = None) -> Tensor:
+        """One pass of a step that takes `(feed, point, *args)`."""
+        return total(step, self.batches(), self.batch_size, self.linear.point, *args, rng=rng)
+
+    def terms(self, feed: Feed, point: Point, noise: Tensor) -> list[Term]:
+        """Inside a step: the outputs, labels and precisions of each head."""
+        return self.terms_of(self.linear.forward(point, feed.x), feed, noise)
+
+    def terms_of(self, forward: Forward, feed: Feed, noise: Tensor) -> list[Term]:
+        dtype = self.linear.dtype
+        real = tf.cast(feed.real, dtype)[:, None, None]
+        scales = tf.unstack(tf.cast(noise**-2.0, dtype), len(self.likelihoods))
+        weights = zip(feed.weight, forward.masks, scales, strict=True)
+        precisions = [weight * mask * real * scale for weight, mask, scale in weights]
+        return list(map(Term, self.likelihoods, forward.outputs, feed.y, precisions))
+
+    def product(self, vectors: Tensor, noise: Array) -> tuple[Tensor, Array]:
+        """G·vectors, and for each head the mean of vᵀGv over the vectors."""
+        product, forms = self.sum(self._curvature_step, noise, vectors)
+        return tf.cast(product, vectors.dtype), forms.numpy()
+
+    def label_noise(self, count: int, heads: Array) -> tuple[Tensor, float]:
+        """Draws of Jᵀ√w·Bz at σ = 1 from the heads marked True, and the mean of ‖z‖²."""
+        rng = seeds.generator(self.settings.seed, "label noise", int(heads.argmax()))
+        draws, squares = self.sum(self._noise_step, np.zeros(count), heads, rng=rng)
+        return draws, float(squares)
+
+    @functools.cached_property
+    def _curvature_step(self) -> Step:
+        def step(feed: Feed, point: Point, noise: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+            terms = self.terms(feed, point, noise)
+            halves = list(map(Term.root_transposed, terms, self.linear.jvp(point, feed.x, vectors)))
+            product = self.linear.vjp(point, feed.x, list(map(Term.root, terms, halves)))
+            return product, tf.stack([_mean_square(half) for half in halves])
+
+        return self.step(step, "jvp", "vjp", key="curvature")
+
+    @functools.cached_property
+    def _noise_step(self) -> Step:
+        def step(feed: Feed, point: Point, slots: Tensor, heads: Tensor) -> tuple[Tensor, Tensor]:
+            terms = self.terms(feed, point, tf.ones_like(heads, tf.float64))
+            shapes = [tf.concat([tf.shape(slots), tf.shape(term.f)], 0) for term in terms]
+            draws = [
+                tf.ensure_shape(z, [None, *term.f.shape])
+                * tf.cast((term.precision > 0) & heads[n], z.dtype)
+                for n, (term, z) in enumerate(
+                    zip(terms, seeds.normal_like(shapes, feed.seed, self.linear.dtype), strict=True)
+                )
+            ]
+            pulled = self.linear.vjp(point, feed.x, list(map(Term.root, terms, draws)))
+            return pulled, sum(map(_mean_square, draws))
+
+        return self.step(step, "vjp", key="label noise")
+
+    def with_totals(self) -> Self:
+        """Take one pass to add up the labels and the loss, and refuse data that is unfit."""
+
+        def step(feed: Feed, point: Point, noise: Tensor) -> Tensor:
+            sums = []
+            for likelihood, f, y, weight in self.terms(feed, point, noise):
+                f, y, weight = (tf.cast(tensor, tf.float64) for tensor in (f, y, weight))
+                spread = tf.broadcast_to(weight, tf.shape(f))
+                parts = tf.sign(spread), spread, weight * likelihood.loss(f, y)
+                sums.append([tf.reduce_sum(part) for part in parts])
+            return tf.transpose(sums)
+
+        totals = Totals(
+            *self.sum(self.plain_step(step, "totals"), np.ones(len(self.likelihoods))).numpy()
+        )
+        if not np.isfinite(totals.loss).all():
+            raise ValueError(
+                "The model's outputs are NaN or infinite on some examples. Check that the inputs "
+                "are scaled as they were in training."
+            )
+        if not totals.labels.all():
+            raise ValueError(
+                "No label counts: for an output of the model, every one is masked, ignored or has "
+                "weight 0. Give some a positive weight."
+            )
+        return replace(self, totals=totals)
+
+
+def sign_probes(terms: list[Term], feed: Feed) -> list[Tensor]:
+    """Rademacher noise in the shape of each head's outputs."""
+    signs = seeds.signs_like([tf.shape(term.f) for term in terms], feed.seed, terms[0].f.dtype)
+    return [tf.ensure_shape(z, term.f.shape) for z, term in zip(signs, terms, strict=True)]
+
+
+def _mean_square(samples: Tensor) -> Tensor:
+    squares = tf.cast(tf.reduce_sum(tf.square(samples), -1), tf.float64)
+    return tf.reduce_mean(tf.reduce_sum(squares, [1, 2]))
+
+
+def check_finite(values: Array | Tensor) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            "The model's gradient is NaN or infinite on some examples. Check that the inputs are "
+            "scaled as they were in training, and look for a square root or logarithm of zero."
+        )

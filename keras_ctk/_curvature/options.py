@@ -1,0 +1,120 @@
+"""From a model, data and the arguments that all entry points share, to a `Curvature`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base import arguments
+from keras_ctk._base.types import JitCompile
+from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE, Curvature, Settings
+from keras_ctk._curvature.labelling import Labeller, compiled_losses, for_each_head, labels_by_head
+from keras_ctk._data.batch import Batch, absent
+from keras_ctk._data.examples import open_examples
+from keras_ctk._jacobian.cache import structure_of
+from keras_ctk._jacobian.linearisation import Linearisation, Space
+from keras_ctk._likelihoods import choice
+from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._network.model_structure import check_model, expected_inputs
+from keras_ctk._network.network import Reading
+from keras_ctk._network.subset import Subset, check_subset
+
+
+@dataclass(frozen=True)
+class CurvatureOptions:
+    """See `ConnectivityLaplace`."""
+
+    likelihood: Any = "auto"
+    noise_scale: Any = "auto"
+    memory_budget: float = arguments.DEFAULT_MEMORY_BUDGET
+    subset: Subset = None
+    outputs: str = "auto"
+    seed: int = 0
+    jit_compile: JitCompile = "auto"
+
+    def __post_init__(self) -> None:
+        tf.nest.map_structure(choice.check_argument, self.likelihood)
+        for scale in tf.nest.flatten(self.noise_scale):
+            arguments.scale("noise_scale", scale, ("auto",))
+        arguments.shared_options(self.outputs, self.seed, self.jit_compile, self.memory_budget)
+        check_subset(self.subset)
+
+    def linearise(
+        self,
+        model: keras.Model,
+        probe: Batch,
+        space: Space,
+        compiled: keras.Model | None = None,
+        wrapper: keras.Model | None = None,
+    ) -> tuple[Linearisation, list[Likelihood]]:
+        """Choose the likelihoods, and linearise the model where they read it.
+
+        `compiled` is the model that holds the loss, if that is another; `wrapper` is the one that
+        is being fitted.
+        """
+        structure = structure_of(model, probe.x)
+        unlabelled = [None] * len(structure.heads)
+        labels = unlabelled if absent(probe.y) else labels_by_head(probe, structure.heads)
+        heads = structure.heads
+        given = for_each_head("likelihood", self.likelihood, heads, shared=True)
+        losses = compiled_losses(model if compiled is None else compiled, heads)
+        choose = partial(choice.choose_likelihood, raw=self.outputs == "raw")
+        likelihoods = list(map(choose, heads, given, losses, labels))
+        linear = Linearisation(
+            structure,
+            probe.x,
+            subset=self.subset,
+            readings=[
+                Reading(self.outputs == "logits" or each.reads_logits, each.coordinates)
+                for each in likelihoods
+            ],
+            space=space,
+            jit_compile=self.jit_compile,
+            wrapper=wrapper,
+        )
+        linear.warn_if_flat()
+        return linear, likelihoods
+
+    def settings(
+        self, linear: Linearisation, likelihoods: Sequence[Likelihood], batch_size: int | None
+    ) -> Settings:
+        given = for_each_head("noise_scale", self.noise_scale, linear.structure.heads, shared=True)
+        noisy = [likelihood.has_noise for likelihood in likelihoods]
+        if not any(noisy) and set(given) != {"auto"}:
+            raise ValueError(
+                f"`noise_scale` is set, and the {likelihoods[0].name} likelihood has no noise "
+                'scale. Leave it out, or use `likelihood="one_hot"` or `"gaussian"`.'
+            )
+        noise = [np.nan if scale == "auto" else scale for scale in given]
+        most = batch_size or DEFAULT_BATCH_SIZE
+        return Settings(np.where(noisy, noise, 1.0), self.memory_budget, self.seed, batch_size=most)
+
+
+def open_curvature(
+    model: keras.Model,
+    x: Any,
+    y: Any,
+    space: Space,
+    unlabelled: str | None,
+    compiled: keras.Model | None = None,
+    /,
+    *,
+    sample_weight: Any = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    **given: Any,
+) -> Curvature:
+    """An "auto" σ is 1. `unlabelled` is the error for data without labels, if it needs them."""
+    options = CurvatureOptions(**given)
+    check_model(model)
+    examples = open_examples((x, y, sample_weight), expected_inputs(model), steps, batch_size)
+    if unlabelled and absent(examples.probe.y):
+        raise ValueError(unlabelled)
+    linear, likelihoods = options.linearise(model, examples.probe, space, compiled)
+    settings = options.settings(linear, likelihoods, batch_size)
+    settings = replace(settings, noise=np.nan_to_num(settings.noise, nan=1.0))
+    return Curvature.of(Labeller(linear, likelihoods, optional=True), examples, settings)

@@ -1,0 +1,141 @@
+"""A low-rank approximation of G: RTO's preconditioner, and the whole of `method="low_rank"`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.types import Array, Tensor
+from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._curvature.sketch_rows import choose_rows, merge_rows, row_products, scaled_rows
+from keras_ctk._data.batch import Batch, rebatch
+from keras_ctk._data.run import run
+from keras_ctk._linalg.cg import Operator
+from keras_ctk._linalg.factor import GrowingRoot, eigenpairs
+from keras_ctk._linalg.low_rank import LowRank, from_eigenpairs, from_gram, products
+
+# Past this α²·tr G, float32 loses the eigenvalues near the prior's.
+_FLOAT32_LIMIT = 3e5
+
+
+class Sketch:
+    """RᵀR ≈ G at one σ. R is stored if it fits, and otherwise applied by Jacobian products.
+
+    Args:
+        prior_scale: α.
+        earlier: Rows from earlier data, whose curvature is added to this data's.
+        enough: How many rows will do if more cannot be stored, and so cost quadratic time.
+
+    Attributes:
+        complete: Whether RᵀR is G exactly.
+        dtype: The precision that vectors need in a solve with this curvature.
+    """
+
+    def __init__(
+        self,
+        curvature: Curvature,
+        noise: Array,
+        prior_scale: float,
+        earlier: Sequence[Batch] = (),
+        enough: float = np.inf,
+    ) -> None:
+        self._curvature, self._noise, self._prior_scale = curvature, noise, prior_scale
+        linear, settings = curvature.linear, curvature.settings
+        probe = curvature.examples.probe
+        per_row = sum(leaf[:1].nbytes for leaf in tf.nest.flatten(probe.x))
+        per_row += 2 * linear.dtype.size * linear.output_size(probe.x)
+        most = min(settings.memory_budget / 8 / per_row, (settings.memory_budget / 64) ** 0.5)
+        count = max(1, int(min(settings.rank, most, max(self._room(linear.dtype.name), enough))))
+        rows = choose_rows(curvature, noise, count)
+        if earlier:
+            rows = merge_rows(curvature, rows, earlier, count)
+        self.complete, self._batches = rows.complete, rows.batches
+        precise = prior_scale**2 * rows.trace > _FLOAT32_LIMIT
+        self.dtype = "float64" if precise else linear.dtype.name
+        self._rows_step = linear.step(lambda f, p: linear.rows(p, f.x, f.extra), "rows", key="rows")
+        self._matrix = self._decompose()
+
+    def at(self, noise: Array) -> "Sketch":
+        """A sketch that serves this σ: the same one, unless the heads' proportions change."""
+        same = np.allclose(noise / self._noise, noise[0] / self._noise[0], rtol=1e-12)
+        return self if same else Sketch(self._curvature, noise, self._prior_scale)
+
+    def root(self, noise: Array) -> Operator:
+        """v ↦ (I/α² + RᵀR)^(−1/2) v."""
+        ratio = float(noise[0] / self._noise[0])
+        root = self._matrix.root((self._prior_scale / ratio) ** 2)
+        return lambda vectors: ratio * root(vectors)
+
+    def preconditioner(self, noise: Array) -> Operator:
+        """An approximation of v ↦ A⁻¹v.
+
+        The lower eigenvalues of a sample overstate those of G. So, as in Nyström preconditioning
+        (Frangella, Tropp and Udell, 2023), all but the top fifth are treated alike.
+        """
+        values, variance = self._matrix.eigenvalues, self._prior_scale**2
+        ratio = float(np.exp(np.log(noise / self._noise).mean()))
+        sampled = not self.complete and len(values) < self._curvature.linear.size
+        damped = 1 / (ratio**2 / variance + (values[len(values) // 5] if sampled else 0))
+        inverse = self._matrix.inverse(damped)
+        return lambda vectors: (variance / damped) * inverse(vectors)
+
+    def relative_to_prior(self, noise: Array) -> tuple[Array, tuple[Batch, ...]]:
+        """The eigenvalues and the rows of α²RᵀR."""
+        gain = self._prior_scale * float(self._noise[0] / noise[0])
+        return gain**2 * self._matrix.eigenvalues, scaled_rows(self._batches, gain)
+
+    def top(self, count: int) -> tuple[Array, Array]:
+        """At most `count` of the largest eigenvalues, and their eigenvectors as float64 rows."""
+        values, vectors = self._matrix.eigenvalues, self._matrix.eigenvectors
+        kept = values[:count][values[:count] > 1e-6 * values[0]]
+        vectors = np.eye(len(values), len(kept)) if vectors is None else vectors[:, : len(kept)]
+        weights, step = (vectors / np.sqrt(kept)).T, self._curvature.settings.num_samples
+        parts = [self._matrix.transpose(weights[i : i + step]) for i in range(0, len(kept), step)]
+        return kept, np.concatenate(parts, dtype=np.float64)
+
+    def _room(self, dtype: str) -> int:
+        """How many rows can be stored."""
+        row_bytes = self._curvature.linear.size * np.dtype(dtype).itemsize
+        return max(1, int(self._curvature.settings.memory_budget / 2 // row_bytes))
+
+    def _decompose(self) -> LowRank:
+        size = self._curvature.linear.size
+        count = sum(batch.size for batch in self._batches)
+        xla = self._curvature.linear.products.xla_for_vectors
+        if size <= count:
+            root = GrowingRoot(size)
+            for block in self._rows(self._batches):
+                root.add(block.numpy())
+            values, vectors = eigenpairs(root.matrix())
+            return from_eigenpairs(values, tf.constant(vectors), xla)
+        # Rows that cannot all be stored are held a part at a time, and the others stream past.
+        room = self._room(self.dtype)
+        stored, gram = count <= room, np.zeros((count, count))
+        groups = list(rebatch(self._batches, min(256, max(1, room // 8))))
+        edges = itertools.pairwise(np.cumsum([0, *(group.size for group in groups)]))
+        spans = [slice(*edge) for edge in edges]
+        held: dict[int, Tensor] = {}
+        start = 0
+        while start < len(groups):
+            held.clear()
+            for i in range(start, len(groups)):
+                block = self._block(groups[i])
+                if spans[i].stop - spans[start].start <= room:
+                    held[i] = block
+                for j, other in held.items():
+                    gram[spans[i], spans[j]] = tf.matmul(block, other, transpose_b=True)
+            start += len(held)
+        blocks = list(held.values())
+        operators = (
+            products(blocks, xla) if stored else row_products(self._curvature, self._batches)
+        )
+        return from_gram(*operators, gram, xla)
+
+    def _rows(self, batches: list[Batch]) -> Iterator[Tensor]:
+        size, point = self._curvature.batch_size_for("rows"), self._curvature.linear.point
+        for batch, rows in run(self._rows_step, batches, size, point):
+            yield tf.cast(rows[: batch.size], self.dtype)
+
+    def _block(self, group: Batch) -> Tensor:
+        return tf.concat(list(self._rows([group])), 0)

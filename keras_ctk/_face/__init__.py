@@ -1,1 +1,0 @@
-"""The Keras face: callbacks and wrapper models. It holds Keras's protocols and no formula."""

@@ -1,0 +1,77 @@
+"""The Bernoulli likelihood: p = sigmoid(f), for each unit alone."""
+
+from typing import Any
+
+import numpy as np
+import scipy.special
+import tensorflow as tf
+
+from keras_ctk._base.types import Array, Tensor
+from keras_ctk._likelihoods import labels
+from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._likelihoods.distributions import BernoulliPrediction, per_example, tfd
+
+# The trapezoid rule, unlike Gauss-Hermite, still resolves the sigmoid under a wide Gaussian.
+_NODES = np.linspace(-8, 8, 257)
+_LOG_WEIGHTS = scipy.special.log_softmax(-(_NODES**2) / 2)
+
+
+class Bernoulli(Likelihood):
+    """H = diag(p(1 − p))."""
+
+    name = "bernoulli"
+    classifies = True
+    has_noise = False
+    binary = True
+    losses = ("binarycrossentropy",)
+
+    def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
+        if shape in ((), (1,)) and y.shape[1:] == (2,):
+            y = labels.class_probabilities(y, (2,), None)[0][:, 0, 1]
+        y = labels.like_output(y, shape, width)
+        labels.check_binary(y)
+        return y, np.ones_like(y[..., :1], bool)
+
+    def classes(self, targets: Array) -> Array:
+        return np.round(targets).astype(int) if targets.shape[-1] == 1 else super().classes(targets)
+
+    def loss(self, f: Tensor, y: Tensor) -> Tensor:
+        return tf.nn.softplus(f) - y * f
+
+    def score(self, f: Tensor, y: Tensor) -> Tensor:
+        return y * tf.sigmoid(-f) - (1 - y) * tf.sigmoid(f)
+
+    def root(self, f: Tensor, z: Tensor) -> Tensor:
+        return tf.sqrt(tf.sigmoid(f) * tf.sigmoid(-f)) * z
+
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+        variance = tf.reduce_sum(tf.square(tf.cast(root, tf.float64)), -1, keepdims=True)
+        deviation = calibration.spread * tf.sqrt(variance + 1e-60) * _NODES
+        logits = (tf.cast(mean, tf.float64)[..., None] + deviation) / calibration.temperature
+        logits += calibration.bias[..., None]
+        yes, no = tf.math.log_sigmoid(logits), tf.math.log_sigmoid(-logits)
+        log_yes, log_no = (tf.reduce_logsumexp(each + _LOG_WEIGHTS, -1) for each in (yes, no))
+        aleatoric = tf.reduce_sum(_entropy(yes, no) * np.exp(_LOG_WEIGHTS), -1)
+        epistemic = tf.nn.relu(_entropy(log_yes, log_no) - aleatoric)
+        return {
+            "prediction": tf.exp(log_yes),
+            "logits": log_yes - log_no,
+            "aleatoric": tf.reduce_sum(aleatoric, -1, keepdims=True),
+            "epistemic": tf.reduce_sum(epistemic, -1, keepdims=True),
+        }
+
+    def votes(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
+        variance = tf.reduce_sum(tf.square(tf.cast(root, tf.float64)), -1)
+        margin = tf.cast(mean, tf.float64) + calibration.temperature * calibration.bias
+        return tf.math.erfc(-margin / calibration.spread * tf.math.rsqrt(2 * variance + 1e-60)) / 2
+
+    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        return self.loss(parameters["logits"], y)
+
+    def distribution(self, parameters: dict[str, Tensor]) -> Any:
+        bernoulli = tfd.Bernoulli(logits=parameters["logits"], dtype=parameters["logits"].dtype)
+        return per_example(BernoulliPrediction, bernoulli, parameters["mask"])
+
+
+def _entropy(log_yes: Tensor, log_no: Tensor) -> Tensor:
+    return -tf.exp(log_yes) * log_yes - tf.exp(log_no) * log_no

@@ -1,0 +1,1 @@
+"""Keras metrics of predicted distributions and of bounds."""

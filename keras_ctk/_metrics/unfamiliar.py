@@ -1,0 +1,69 @@
+"""How well uncertainty tells unfamiliar inputs from familiar ones."""
+
+from typing import Any, Literal
+
+import keras
+import numpy as np
+import scipy.special
+import scipy.stats
+import tensorflow as tf
+
+from keras_ctk._base import arguments
+from keras_ctk._base.types import Array
+from keras_ctk._wrappers.fitting import Wrapper
+
+
+def unfamiliar_auroc(
+    model: keras.Model,
+    familiar: Any,
+    unfamiliar: Any,
+    *,
+    score: Literal["entropy", "mutual_information", "variance"] = "entropy",
+    batch_size: int | None = None,
+) -> float:
+    """The chance that an unfamiliar input scores higher than a familiar one. Ties count half.
+
+    0.5 is guessing. With several outputs or positions, their scores are added up.
+
+    Args:
+        model: A fitted wrapper; for `"entropy"`, also a plain classifier that gives probabilities.
+        familiar: Inputs like the training data, and not part of it.
+        unfamiliar: Inputs of another kind.
+        score: The predictive distribution's `"entropy"`; its epistemic part, the
+            `"mutual_information"`; or the paper's `"variance"` of the outputs.
+        batch_size: The most examples to compute on at once.
+    """
+    arguments.keras_model(model)
+    arguments.one_of("score", score, ("entropy", "mutual_information", "variance"))
+    wrapper = isinstance(model, Wrapper)
+    if not wrapper and score != "entropy":
+        raise ValueError(f"score={score!r} needs a posterior. Pass a fitted `ConnectivityLaplace`.")
+
+    def scores(x: Any) -> Array:
+        if wrapper:
+            parts = _posterior_scores(model, x, score, batch_size)
+        else:
+            parts = list(map(_entropy, tf.nest.flatten(model.predict(x, batch_size, verbose=0))))
+        return np.sum([np.reshape(part, (len(part), -1)).sum(1) for part in parts], axis=0)
+
+    high, low = scores(unfamiliar), scores(familiar)
+    return float(scipy.stats.mannwhitneyu(high, low).statistic / (len(high) * len(low)))
+
+
+def _posterior_scores(model: Any, x: Any, score: str, batch_size: int | None) -> list[Any]:
+    if score == "variance":
+        gaussians = model.function_distribution(x, batch_size=batch_size)
+        return [gaussian.variance() for gaussian in tf.nest.flatten(gaussians)]
+    if score == "entropy":
+        distributions = model.predict_distribution(x, batch_size=batch_size)
+        return [distribution.entropy() for distribution in tf.nest.flatten(distributions)]
+    splits = tf.nest.flatten(model.uncertainty(x, batch_size=batch_size))
+    pairs = zip(model._fitted().predictor.likelihoods, splits, strict=True)
+    return [each.mutual_information(split.aleatoric, split.epistemic) for each, split in pairs]
+
+
+def _entropy(p: Array) -> Array:
+    if not np.all((p >= 0) & (p <= 1)):
+        raise ValueError("The model's outputs are not probabilities. End it with their activation.")
+    exclusive = p.ndim > 1 and p.shape[-1] > 1 and np.allclose(p.sum(-1), 1, atol=0.02)
+    return scipy.special.entr(p) + (0 if exclusive else scipy.special.entr(1 - p))

@@ -1,0 +1,90 @@
+"""Plots of sharpness and of a kernel's spectrum."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from keras_ctk._base import arguments
+from keras_ctk._kernels.spectrum import Spectrum
+from keras_ctk._plots.axes import axes_for, check_type, with_legend
+from keras_ctk._sharpness.connectivity import Sharpness
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def sharpness_curve(
+    history: Any, name: str = "cs", *, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Sharpness after each epoch, in a band of two standard errors.
+
+    Args:
+        history: What `fit` returned, or its `history` dict.
+        name: The key that the callback logged.
+        label: For a legend, when several curves share the axes.
+        ax: The axes to draw on.
+    """
+    logs = history.history if isinstance(history, keras.callbacks.History) else history
+    check_type("history", logs, Mapping, "the result of `fit`")
+    if name not in logs or f"{name}_stderr" not in logs:
+        raise ValueError(
+            f"The history has no {name!r} with a standard error, only {sorted(logs)}. Train with "
+            "`callbacks=[ctk.CSCallback()]`, or pass the callback's `name`."
+        )
+    values, reach = np.asarray(logs[name], float), 2 * np.asarray(logs[f"{name}_stderr"], float)
+    epochs = 1 + np.asarray(getattr(history, "epoch", None) or range(len(values)))
+    ax = axes_for(ax)
+    [line] = ax.plot(epochs, values, marker="." if len(values) < 20 else "", label=label)
+    ax.fill_between(epochs, values - reach, values + reach, color=line.get_color(), alpha=0.25)
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="epoch", ylabel=f"{name} ± 2 standard errors")
+    return with_legend(ax, label)
+
+
+def sharpness_by_layer(sharpness: Sharpness, *, most: int = 20, ax: "Axes | None" = None) -> "Axes":
+    """A bar for each layer's part of the sharpness, in the model's order.
+
+    Args:
+        sharpness: What `connectivity_sharpness` returned.
+        most: How many of the sharpest layers to show. The others share one bar.
+        ax: The axes to draw on.
+    """
+    check_type("sharpness", sharpness, Sharpness, "the result of `connectivity_sharpness`")
+    parts = sharpness.by_layer
+    shown = sorted(parts, key=parts.__getitem__, reverse=True)[: arguments.whole("most", most)]
+    bars = {name: value for name, value in parts.items() if name in shown}
+    if others := [value for name, value in parts.items() if name not in shown]:
+        bars[f"{len(others)} more"] = sum(others)
+    ax = axes_for(ax)
+    ax.barh(range(len(bars)), list(bars.values()), tick_label=list(bars))
+    ax.yaxis.set_inverted(True)
+    ax.set(xlabel=f"part of the sharpness, {sharpness.value:.3g}")
+    return ax
+
+
+def spectral_density(
+    spectrum: Spectrum, *, width: float = 0.15, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The share of a kernel's eigenvalues per decade, with a tick at each of the largest.
+
+    Args:
+        spectrum: What `kernel_spectrum` returned.
+        width: How many decades to smooth over.
+        label: For a legend, when several curves share the axes.
+        ax: The axes to draw on.
+    """
+    check_type("spectrum", spectrum, Spectrum, "the result of `kernel_spectrum`")
+    if not len(spectrum.nodes):
+        raise ValueError("The kernel has no positive eigenvalue to draw. Check the `subset`.")
+    decades, margin = np.log10(spectrum.nodes), 3 * arguments.positive("width", width)
+    points = np.logspace(decades.min() - margin, decades.max() + margin, 400)
+    ax = axes_for(ax)
+    [line] = ax.plot(points, spectrum.density(points, width), label=label)
+    top = spectrum.eigenvalues[spectrum.eigenvalues > 0]
+    ax.vlines(top, 0, 0.04, line.get_color(), transform=ax.get_xaxis_transform())
+    ax.set(xscale="log", yscale="log", xlabel="eigenvalue", ylabel="share per decade")
+    # One eigenvalue alone makes a bump of 0.4/(width·size); far under that there is nothing.
+    ax.set_ylim(bottom=0.02 / (width * spectrum.size), auto=None)
+    return with_legend(ax, label)

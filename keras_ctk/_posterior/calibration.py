@@ -1,0 +1,111 @@
+"""Fitting one head's `Calibration` to recorded validation outputs."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+import tensorflow as tf
+
+from keras_ctk._base.types import Array, Tensor
+from keras_ctk._base.warnings import warn
+from keras_ctk._curvature.ggn import Settings
+from keras_ctk._data.batch import Batch
+from keras_ctk._data.run import Feed, batch_size_within, total
+from keras_ctk._data.step import Step
+from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._likelihoods.classes import DRAWS
+from keras_ctk._likelihoods.scores import top_label
+
+# In the logarithm of a scale, relative to its default. At −12 a spread has no effect left.
+LOG_LIMIT = 12.0
+
+
+class CalibrationFit(NamedTuple):
+    loss: float
+    calibration: Calibration
+
+
+class HeadTuner:
+    """Minimises one head's summed negative log-likelihood over parts of its calibration."""
+
+    def __init__(self, likelihood: Likelihood, settings: Settings) -> None:
+        self.likelihood, self._budget = likelihood, settings.memory_budget
+
+        def step(feed: Feed, calibration: Calibration) -> tuple[Tensor, list[Tensor]]:
+            with tf.GradientTape() as tape:
+                tape.watch(calibration)
+                found = likelihood.predictive(feed.x[0], feed.x[1], calibration)
+                found = {name: tf.cast(tensor, tf.float64) for name, tensor in found.items()}
+                terms = likelihood.predictive_loss(found, tf.cast(feed.y, tf.float64))
+                weight = tf.cast(feed.weight, tf.float64) * tf.cast(feed.real, tf.float64)
+                loss = tf.reduce_sum(weight * tf.reduce_sum(terms, [1, 2]))
+            return loss, tape.gradient(loss, list(calibration), unconnected_gradients="zero")
+
+        self._step = Step(step, False)
+
+    def best(self, rows: Batch, start: Calibration, names: list[str]) -> CalibrationFit:
+        fit = self._minimise(rows, start, names)
+        if "spread" not in names:
+            return fit
+        flat = start._replace(spread=start.spread * np.exp(-LOG_LIMIT))
+        without = self._minimise(rows, flat, [name for name in names if name != "spread"])
+        return without if without.loss < fit.loss else fit
+
+    def makes_no_error(self, rows: Batch, calibration: Calibration) -> bool:
+        """Whether no label is wrong, which leaves the loss without a minimum."""
+        if not self.likelihood.classifies:
+            return False
+        logits = rows.x[0] / calibration.temperature.numpy() + calibration.bias.numpy()
+        binary = self.likelihood.binary
+        _, right = top_label(
+            scipy.special.expit(logits) if binary else logits, rows.y.astype(float), binary
+        )
+        return bool(np.all(right == 1))
+
+    def with_bias(self, rows: Batch, fit: CalibrationFit, names: list[str]) -> CalibrationFit:
+        """Add a bias for each class if it gains more than its parameters would by chance."""
+        if "temperature" not in names:
+            return fit
+        biased = self._minimise(rows, fit.calibration, [*names, "bias"])
+        if fit.loss - biased.loss <= rows.y.shape[-1] * rows.weight.mean():
+            return fit
+        always = self.likelihood.binary and (rows.y == 1).all((0, 1)).any()
+        if always or not rows.y.any((0, 1)).all():
+            warn(
+                "Some classes are missing from the validation data, so no class bias is tuned, and "
+                "the rest of the tuning may be off. `validation_split` takes the last examples: "
+                "shuffle sorted data before training."
+            )
+            return fit
+        return fit if self.makes_no_error(rows, biased.calibration) else biased
+
+    def _minimise(self, rows: Batch, start: Calibration, names: list[str]) -> CalibrationFit:
+        width, count = rows.y.shape[-1], float(rows.weight.sum(dtype=np.float64))
+        per_unit = list(map(self.likelihood.tuned_parameters(width).get, names))
+        edges = np.cumsum([0, *(width if each else 1 for each in per_unit)])
+        per_row = 64 * width * (DRAWS if self.likelihood.classifies else rows.x[1].shape[-1])
+        size = batch_size_within(min(self._budget / 8, 2**27), per_row, 2**16)
+
+        def calibration_at(vector: Array) -> Calibration:
+            changed = {}
+            for n, name in enumerate(names):
+                part = vector[edges[n] : edges[n + 1]] if per_unit[n] else vector[edges[n]]
+                value = getattr(start, name)
+                changed[name] = value + part if name == "bias" else value * np.exp(part)
+            return start._replace(**changed)
+
+        def objective(vector: Array) -> tuple[float, Array]:
+            calibration = calibration_at(vector)
+            loss, slopes = total(self._step, [rows], size, calibration)
+            slope = Calibration(*slopes)._asdict()
+            chained = [slope[n] * (1 if n == "bias" else getattr(calibration, n)) for n in names]
+            return float(loss) / count, np.hstack([[], *chained]) / count
+
+        if not names:
+            return CalibrationFit(objective(np.zeros(0))[0] * count, start)
+        bounds = [(-LOG_LIMIT, LOG_LIMIT)] * edges[-1]
+        found = scipy.optimize.minimize(
+            objective, np.zeros(edges[-1]), jac=True, bounds=bounds, options={"ftol": 1e-7}
+        )
+        return CalibrationFit(found.fun * count, calibration_at(found.x))

@@ -1,0 +1,75 @@
+"""Samples of the posterior with diag(G) in place of G.
+
+Weights that the data pins down only together look free one by one, so on the training data the
+variance of the outputs is usually far too large.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.types import Array, Tensor
+from keras_ctk._curvature.diagonal import summed_diagonal
+from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._curvature.sketch import Sketch
+from keras_ctk._data.batch import Batch
+from keras_ctk._linalg.cg import Operator
+from keras_ctk._posterior.covariance import Groups, Solution
+from keras_ctk._posterior.methods.rto import solve_for_scales
+from keras_ctk._posterior.methods.sampled import Sampled, standard_normal
+from keras_ctk._posterior.noise import Scales, first_noise
+from keras_ctk._posterior.prior import Prior
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal(Sampled):
+    """A `Covariance` whose `relative` is α²·diag(G)."""
+
+    name: ClassVar[str] = "diagonal"
+    relative: Array
+
+    @classmethod
+    def fit(cls, curvature: Curvature, prior: Prior) -> Solution:
+        # Only a solve needs the sketch; the diagonal is of no use as a preconditioner.
+        sketch = functools.cache(
+            lambda: Sketch(curvature, first_noise(curvature, prior), prior.scale)
+        )
+        scales, residual = solve_for_scales(curvature, prior, sketch)
+        relative = prior.scale**2 * summed_diagonal(curvature, scales.noise, "true").numpy()
+
+        def precondition(vectors: Tensor) -> Tensor:
+            return sketch().preconditioner(scales.noise)(vectors)
+
+        covariance = cls._drawn(curvature, prior.scale, relative)
+        return Solution(covariance, scales, precondition, residual=residual)
+
+    def updated(self, curvature: Curvature) -> tuple[Solution, Operator]:
+        variance, noise = self.prior_scale**2, curvature.settings.noise
+        relative = self.relative + variance * summed_diagonal(curvature, noise, "true").numpy()
+        # Where the earlier posterior is a standard normal, a sketch of the new data preconditions.
+        deviations = np.sqrt(variance / (1 + self.relative))
+        whitened = replace(curvature, linear=curvature.linear.scaled(deviations))
+        inverse = Sketch(whitened, noise, 1.0).preconditioner(noise)
+        covariance, scales = self._drawn(curvature, self.prior_scale, relative), Scales.given(noise)
+        solution = Solution(covariance, scales, lambda v: deviations * inverse(deviations * v))
+        return solution, lambda vectors: self.relative / variance * vectors
+
+    def relative_eigenvalues(self) -> Array:
+        return self.relative
+
+    def to_arrays(self) -> Groups:
+        return {"posterior": self.tensors(), "curvature": {"stiffness": self.relative}}
+
+    @classmethod
+    def from_arrays(cls, prior_scale: float, groups: Groups, rows: Sequence[Batch]) -> Self:
+        samples = tf.constant(groups["posterior"]["samples"])
+        return cls(prior_scale, samples, groups["curvature"]["stiffness"])
+
+    @classmethod
+    def _drawn(cls, curvature: Curvature, scale: float, relative: Array) -> Self:
+        draws = standard_normal(curvature, curvature.linear.dtype.name)
+        return cls(scale, draws * tf.cast(scale / (1 + relative) ** 0.5, draws.dtype), relative)

@@ -1,0 +1,70 @@
+"""Samples of the posterior with a sketch in place of G. They need no solve.
+
+The sketch misses the curvature outside its rows, so the variance comes out too large, and more so
+as α grows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import tensorflow as tf
+
+from keras_ctk._base.types import Array
+from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._curvature.sketch import Sketch
+from keras_ctk._curvature.sketch_rows import row_products, scaled_rows
+from keras_ctk._data.batch import Batch
+from keras_ctk._linalg.cg import Operator
+from keras_ctk._posterior.covariance import Groups, Solution
+from keras_ctk._posterior.methods.rto import solve_for_scales
+from keras_ctk._posterior.methods.sampled import Sampled, standard_normal
+from keras_ctk._posterior.noise import Scales, first_noise
+from keras_ctk._posterior.prior import Prior
+
+
+@dataclass(frozen=True, eq=False)
+class Sketched(Sampled):
+    """A `Covariance` that keeps the eigenvalues of α²RᵀR, and the inputs and cotangents of αR."""
+
+    name: ClassVar[str] = "low_rank"
+    relative: Array
+    rows: Sequence[Batch]
+
+    @classmethod
+    def fit(cls, curvature: Curvature, prior: Prior) -> Solution:
+        first = Sketch(curvature, first_noise(curvature, prior), prior.scale)
+        scales, residual = solve_for_scales(curvature, prior, lambda: first)
+        solution = cls._solution(curvature, prior.scale, first.at(scales.noise), scales)
+        return replace(solution, residual=residual)
+
+    def updated(self, curvature: Curvature) -> tuple[Solution, Operator]:
+        scale, noise = self.prior_scale, curvature.settings.noise
+        rows = scaled_rows(self.rows, 1 / scale)
+        sketch = Sketch(curvature, noise, scale, rows)
+        apply, transpose = row_products(curvature, rows)
+        solution = self._solution(curvature, scale, sketch, Scales.given(noise))
+        return solution, lambda vectors: tf.cast(transpose(apply(vectors)), vectors.dtype)
+
+    def relative_eigenvalues(self) -> Array:
+        return self.relative
+
+    def stored_rows(self) -> Sequence[Batch]:
+        return self.rows
+
+    def to_arrays(self) -> Groups:
+        return {"posterior": self.tensors(), "curvature": {"stiffness": self.relative}}
+
+    @classmethod
+    def from_arrays(cls, prior_scale: float, groups: Groups, rows: Sequence[Batch]) -> Self:
+        samples = tf.constant(groups["posterior"]["samples"])
+        return cls(prior_scale, samples, groups["curvature"]["stiffness"], rows)
+
+    @classmethod
+    def _solution(
+        cls, curvature: Curvature, scale: float, sketch: Sketch, scales: Scales
+    ) -> Solution:
+        draws = sketch.root(scales.noise)(standard_normal(curvature, sketch.dtype))
+        samples = tf.cast(draws, curvature.linear.dtype)
+        covariance = cls(scale, samples, *sketch.relative_to_prior(scales.noise))
+        return Solution(covariance, scales, sketch.preconditioner(scales.noise), sketch.dtype)

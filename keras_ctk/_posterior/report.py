@@ -1,0 +1,72 @@
+"""How a posterior was fitted."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from keras_ctk._base.types import Array
+from keras_ctk._posterior.predictor import Predictor
+
+PER_OUTPUT = ("likelihood", "noise_scale", "temperature", "class_bias", "spread")
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a posterior was fitted. With several outputs, a field for each follows their structure.
+
+    Attributes:
+        method: The method that was used; never "auto".
+        likelihood: The likelihood's name, for each output.
+        prior_scale: α.
+        noise_scale: σ for each output; None where the likelihood has none.
+        temperature: What each output's logits are divided by.
+        class_bias: What is then added to them: one number for each class, or 0.
+        spread: A factor on the posterior's standard deviations, from tuning finished samples.
+        num_weights: P, the number of weights that are uncertain.
+        passes: How many times the data was computed on, set-up included.
+        residual: The relative error that the solver left in the outputs; 0 if there was no solve.
+        converged: Whether `residual` is within `rtol`.
+        sampling_error: The relative error that `num_samples` leaves in a standard deviation.
+        xla: Whether the Jacobian products were compiled with XLA.
+        stored_inputs: How many training inputs the posterior holds, and `save` writes to its file.
+    """
+
+    method: str
+    likelihood: Any
+    prior_scale: float
+    noise_scale: Any
+    temperature: Any
+    class_bias: Any
+    spread: Any
+    num_weights: int
+    passes: int
+    residual: float
+    converged: bool
+    sampling_error: float
+    xla: bool
+    stored_inputs: int
+
+    def __str__(self) -> str:
+        fields = dataclasses.asdict(self).items()
+        return "\n".join(
+            f"{name:<15}{value:.4g}" if isinstance(value, float) else f"{name:<15}{value}"
+            for name, value in fields
+        )
+
+
+def report_of(predictor: Predictor, **fields: Any) -> Report:
+    """With what the predictor says of each output."""
+    calibrations, pack = predictor.calibrations, predictor.linear.structure.pack
+    pairs = list(zip(predictor.likelihoods, calibrations, strict=True))
+    return Report(
+        likelihood=pack([likelihood.name for likelihood in predictor.likelihoods]),
+        noise_scale=pack([_plain(c.noise) if each.has_noise else None for each, c in pairs]),
+        temperature=pack([_plain(calibration.temperature) for calibration in calibrations]),
+        class_bias=pack([_plain(calibration.bias) for calibration in calibrations]),
+        spread=pack([_plain(calibration.spread) for calibration in calibrations]),
+        **fields,
+    )
+
+
+def _plain(tensor: Any) -> float | Array:
+    return float(tensor) if tensor.shape.rank == 0 else tensor.numpy()

@@ -1,0 +1,119 @@
+"""What every saved object shares: a format version, a header of JSON, and groups of arrays."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_ctk._base.types import Array
+
+serializable = keras.saving.register_keras_serializable("keras_ctk")
+
+VERSION = 1
+STAMP = {"keras_ctk_format": VERSION}
+_HEADER = "keras_ctk"
+_DAMAGED = "The file is truncated or damaged: {}. Load another copy of it."
+
+
+def unstamped(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config or header without its version, which must be one that this release reads."""
+    rest = dict(config)
+    version = rest.pop("keras_ctk_format", None)
+    if type(version) is not int or version < 1:
+        raise ValueError(
+            "This has no keras-ctk format version, so keras-ctk did not write it. Load a file that "
+            "its `save` wrote."
+        )
+    if version > VERSION:
+        raise ValueError(
+            f"The file has keras-ctk's format {version}, and this release reads up to format "
+            f"{VERSION}. Upgrade keras-ctk."
+        )
+    return rest
+
+
+def write(store: Any, kind: str, facts: Mapping[str, Any], **groups: Mapping[str, Any]) -> None:
+    """Fill the store that Keras gives to `save_own_variables`."""
+    index: dict[str, dict[str, int]] = {group: {} for group in groups}
+    for group, arrays in groups.items():
+        for name, value in arrays.items():
+            array = np.asarray(value)
+            store[f"{group}.{name}"], index[group][name] = array, _checksum(array)
+    header = {**STAMP, "kind": kind, "facts": facts, "arrays": index}
+    store[_HEADER] = as_bytes(header)
+
+
+def read(store: Any, kind: str) -> tuple[dict[str, Any], dict[str, dict[str, Array]]]:
+    """The facts and the groups of arrays. It refuses a newer, damaged or foreign store."""
+    names = set(store.keys())
+    if _HEADER not in names:
+        raise ValueError(
+            f"The file holds no {kind}: it was saved from something else, such as the plain model. "
+            "Load a file that was saved from the same kind of object."
+        )
+    try:
+        header = from_bytes(store[_HEADER][()])
+    except (ValueError, OSError) as error:
+        raise ValueError(_DAMAGED.format("its header cannot be read")) from error
+    header = unstamped(header)
+    if header["kind"] != kind:
+        raise ValueError(f"The file holds a {header['kind']}, and not a {kind}. Load it as that.")
+    groups: dict[str, dict[str, Array]] = defaultdict(dict)
+    for group, index in header["arrays"].items():
+        for name, checksum in index.items():
+            key = f"{group}.{name}"
+            array = np.asarray(store[key][()]) if key in names else None
+            if array is None or _checksum(array) != checksum:
+                raise ValueError(_DAMAGED.format(f"the array {key!r} is not as it was written"))
+            groups[group][name] = array
+    return header["facts"], groups
+
+
+def as_bytes(value: Any) -> Array:
+    return np.frombuffer(json.dumps(value, default=lambda number: number.item()).encode(), np.uint8)
+
+
+def from_bytes(array: Array) -> Any:
+    return json.loads(np.asarray(array).tobytes())
+
+
+def numbered(arrays: Mapping[str, Array]) -> list[Array]:
+    return [arrays[str(n)] for n in range(len(arrays))]
+
+
+@contextlib.contextmanager
+def replacing(path: Any) -> Iterator[str]:
+    """A place to write to, whose files take the place of `path` only once they are complete."""
+    if "://" in str(path):  # A remote store has no rename, and takes an upload whole or not at all.
+        yield str(path)
+        return
+    target = Path(os.path.realpath(path))
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
+        written = Path(folder) / Path(path).name
+        yield str(written)
+        for each in sorted(Path(folder).iterdir()):  # Sharded weights are several files.
+            _replace(each, target if each == written else target.with_name(each.name))
+
+
+def _replace(new: Path, old: Path) -> None:
+    if new.is_dir():
+        shutil.copytree(new, old, copy_function=os.replace, dirs_exist_ok=True)
+        return
+    with new.open("rb+") as file:
+        os.fsync(file.fileno())
+    if old.exists():
+        shutil.copymode(old, new)
+    new.replace(old)
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

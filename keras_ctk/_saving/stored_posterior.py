@@ -1,0 +1,149 @@
+"""A fitted posterior as JSON and groups of named arrays, and back. `docs/saving.md` lists them."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._base.warnings import warn
+from keras_ctk._data.batch import Batch, rebatch
+from keras_ctk._jacobian.cache import structure_of
+from keras_ctk._jacobian.linearisation import Linearisation, Space
+from keras_ctk._likelihoods import likelihood_from_config
+from keras_ctk._likelihoods.base import Calibration
+from keras_ctk._network.call import PureModel
+from keras_ctk._network.copying import vocabulary
+from keras_ctk._network.model_structure import plain_outputs, same_outputs
+from keras_ctk._network.network import Reading
+from keras_ctk._posterior.covariance import Groups
+from keras_ctk._posterior.divergence import Divergence
+from keras_ctk._posterior.fitting import Posterior
+from keras_ctk._posterior.methods import restore
+from keras_ctk._posterior.options import PosteriorOptions
+from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._posterior.report import PER_OUTPUT, report_of
+from keras_ctk._saving import stored_inputs
+from keras_ctk._saving.file_format import numbered
+
+_PLATFORM = [tf.__version__, keras.__version__]
+
+
+def snapshot_weights(linear: Linearisation) -> list[Array]:
+    """The values that `fit` saw, in the order of `model.weights`."""
+    values = dict(zip(map(id, linear.structure.pure.variables), linear.point.values, strict=True))
+    if not set(map(id, linear.model.weights)) <= set(values):
+        raise RuntimeError("The model has gained weights since `fit`. Call `fit` again.")
+    return [values[id(weight)].numpy() for weight in linear.model.weights]
+
+
+def reference_inputs(linear: Linearisation) -> tuple[Nest, list[Array]]:
+    """Made-up inputs with the model's outputs, by which to recognise the function."""
+    for by_feature, known in ((False, ()), (True, ()), (True, vocabulary(linear.model))):
+        x = stored_inputs.made_up(linear.probe, by_feature, known)
+        with contextlib.suppress(ValueError):
+            outputs = plain_outputs(linear.structure.pure, linear.point.values, x)
+            if all(np.isfinite(output).all() for output in outputs):
+                return x, outputs
+    warn(
+        "The model takes no made-up inputs, so the file holds one training input in their place. "
+        "To keep it out of what you share, use `export`."
+    )
+    x = tf.nest.map_structure(lambda leaf: leaf[:1], linear.probe)
+    return x, plain_outputs(linear.structure.pure, linear.point.values, x)
+
+
+def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
+    predictor, linear = posterior.predictor, posterior.predictor.linear
+    linear.check_unchanged()
+    x, outputs = reference_inputs(linear)
+    groups: Groups = {
+        **predictor.covariance.to_arrays(),
+        "calibration": {
+            f"{n}.{name}": tensor.numpy()
+            for n, calibration in enumerate(predictor.calibrations)
+            for name, tensor in calibration._asdict().items()
+        },
+        "witness": {str(n): output for n, output in enumerate(outputs)},
+        "inputs": {},
+    }
+    if predictor.mean is not None:
+        groups["posterior"]["mean"] = predictor.mean
+    rows = [[each.x, each.extra] for each in rebatch(predictor.covariance.stored_rows(), 2**31)]
+    places = {id(weight): n for n, weight in enumerate(linear.model.weights)}
+    facts = {
+        "report": {k: v for k, v in vars(posterior.report).items() if k not in PER_OUTPUT},
+        "log_evidence": posterior.log_evidence,
+        "kl": posterior.kl,
+        "likelihoods": [{"name": each.name, **each.get_config()} for each in predictor.likelihoods],
+        "logits": [reading.logits for reading in linear.network.readings],
+        "chosen": [places[id(variable)] for variable in linear.network.variables],
+        "factors": linear.factors,
+        "witness": stored_inputs.encode(x, "witness", groups["inputs"]),
+        "rows": stored_inputs.encode(rows, "rows", groups["inputs"]),
+        "routes": linear.products.passed(),
+        "platform": _PLATFORM,
+    }
+    return facts, groups
+
+
+def from_arrays(
+    facts: dict[str, Any],
+    groups: Groups,
+    model: keras.Model,
+    options: PosteriorOptions,
+    space: Space,
+) -> Posterior:
+    """The posterior around the stored weights. The model's own stay as they are."""
+    pure, x = PureModel(model), stored_inputs.decode(facts["witness"], groups["inputs"])
+    values = _values(pure, numbered(groups["weights"]))
+    if not same_outputs(numbered(groups["witness"]), plain_outputs(pure, values, x), 1e-2):
+        raise ValueError(
+            f"Given the stored weights, the model {model.name!r} is not the function that the "
+            "posterior was fitted to. Build it with the same layers and the same `adapt`."
+        )
+    likelihoods = [likelihood_from_config(**each) for each in facts["likelihoods"]]
+    pairs = zip(facts["logits"], likelihoods, strict=True)
+    chosen = [model.weights[n] for n in facts["chosen"]]
+    linear = Linearisation(
+        structure_of(model, x),
+        x,
+        subset=chosen,
+        readings=[Reading(logits, likelihood.coordinates) for logits, likelihood in pairs],
+        space=space,
+        jit_compile=options.jit_compile,
+        values=values,
+        # What passed on real inputs need not be checked again on made-up ones.
+        trusted=facts["routes"] if facts["platform"] == _PLATFORM else None,
+    )
+    if list(map(id, linear.network.variables)) != list(map(id, chosen)):
+        raise ValueError("The model lists its variables in another order than when it was saved.")
+    if facts["factors"] is not None:
+        linear = linear.scaled_by_variable(facts["factors"])
+    calibrations = [
+        Calibration(*(tf.constant(groups["calibration"][f"{n}.{k}"]) for k in Calibration._fields))
+        for n in range(len(likelihoods))
+    ]
+    report, mean = facts["report"], groups["posterior"].get("mean")
+    rows = [Batch(x, extra=u) for x, u in stored_inputs.decode(facts["rows"], groups["inputs"])]
+    covariance = restore(report["method"], report["prior_scale"], groups, rows)
+    mean = None if mean is None else tf.constant(mean)
+    predictor = Predictor(
+        linear, likelihoods, covariance, mean, calibrations, options.memory_budget
+    )
+    kl = facts["kl"] and Divergence(*facts["kl"])
+    return Posterior(predictor, report_of(predictor, **report), facts["log_evidence"], kl)
+
+
+def _values(pure: PureModel, weights: list[Array]) -> list[Tensor]:
+    own = pure.model.weights
+    if [(tuple(w.shape), w.dtype) for w in own] != [(w.shape, w.dtype.name) for w in weights]:
+        raise ValueError(
+            f"The weights of the model {pure.model.name!r} differ in number, shape or type from "
+            "those in the file. Wrap a model of the same layers, or use `keras.saving.load_model`."
+        )
+    stored = dict(zip(map(id, own), weights, strict=True))
+    pairs = zip(pure.variables, pure.snapshot(), strict=True)
+    return [tf.constant(stored[id(v)]) if id(v) in stored else value for v, value in pairs]

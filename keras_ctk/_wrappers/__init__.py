@@ -1,0 +1,1 @@
+"""The wrapper models and layers: arguments in, distributions out."""

@@ -1,0 +1,90 @@
+"""Scoring a wrapper's predictions with its loss and its compiled Keras metrics."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.types import Verbose
+from keras_ctk._curvature.labelling import Labeller, for_each_head, labels_by_head
+from keras_ctk._data.batch import Batch, absent
+from keras_ctk._network import internals
+from keras_ctk._posterior.fitting import Posterior
+from keras_ctk._posterior.predictor import Answer, Predictor
+from keras_ctk._wrappers import metric_inputs
+
+
+def evaluate(
+    wrapper: keras.Model,
+    posterior: Posterior,
+    results: Iterable[tuple[Batch, Answer]],
+    callbacks: Sequence[Any] | None,
+    verbose: Verbose,
+) -> dict[str, Any]:
+    """The mean negative log-likelihood of an example as "loss", and then the metrics."""
+    predictor = posterior.predictor
+    labeller = Labeller(predictor.linear, predictor.likelihoods)
+    listeners = keras.callbacks.CallbackList(
+        callbacks, add_progbar=verbose != 0, model=wrapper, verbose=verbose, epochs=1, steps=None
+    )
+    listeners.on_test_begin()
+    wrapper.reset_metrics()
+    losses, counts = np.zeros((2, len(predictor.likelihoods)))
+    logs: dict[str, Any] = {}
+    for step, (batch, answer) in enumerate(results):
+        listeners.on_test_batch_begin(step)
+        labelled, weights = labeller(batch), _weights(predictor, batch)
+        for n, each in enumerate(predictor.scored(labelled, answer)):
+            terms = each.likelihood.predictive_loss(each.parameters, each.y)
+            losses[n] += np.sum(each.weight * terms, dtype=np.float64)
+            per_example = weights[n] is not None and weights[n].size == batch.size
+            counts[n] += weights[n].sum() if per_example else batch.size
+        logs = {"loss": float(np.sum(losses / np.where(counts > 0, counts, np.nan)))}
+        if wrapper.compiled:
+            metrics = _update_metrics(wrapper, posterior, labeller, batch, answer)
+            logs |= {name: _plain(value) for name, value in metrics.items() if name != "loss"}
+        listeners.on_test_batch_end(step, logs)
+    if not counts.all():
+        raise ValueError("Every example has weight 0. Give some a positive weight.")
+    listeners.on_test_end(logs)
+    return logs
+
+
+def _weights(predictor: Predictor, batch: Batch) -> list[Any]:
+    given = None if absent(batch.weight) else batch.weight
+    return for_each_head("sample_weight", given, predictor.linear.structure.heads, shared=True)
+
+
+def _update_metrics(
+    wrapper: keras.Model, posterior: Posterior, labeller: Labeller, batch: Batch, answer: Answer
+) -> dict[str, Any]:
+    predictor = posterior.predictor
+    structure, predictions = predictor.linear.structure, []
+    # Keras decides which metrics get the sample weights.
+    unweighted = predictor.scored(labeller(batch._replace(weight=())), answer)
+    weighted = predictor.scored(labeller(batch), answer)
+    for n, (parameters, each) in enumerate(zip(answer, unweighted, strict=True)):
+        prediction, mask = tf.constant(parameters["prediction"]), parameters["mask"]
+        if not mask.all():
+            internals.attach_mask(prediction, tf.constant(mask.reshape(mask.shape[:2]) > 0))
+        spread = float(np.min(predictor.calibrations[n].spread))
+        kl = None if posterior.kl is None else posterior.kl.total(spread)
+        metric_inputs.attach(prediction, each, metric_inputs.ForBounds(weighted[n].weight, kl))
+        predictions.append(prediction)
+    labels = [tf.constant(y, predictor.linear.dtype) for y in _floats(batch, predictor)]
+    weights = None if absent(batch.weight) else structure.pack(_weights(predictor, batch))
+    return wrapper.compute_metrics(
+        batch.x, structure.pack(labels), structure.pack(predictions), weights
+    )
+
+
+def _floats(batch: Batch, predictor: Predictor) -> list[Any]:
+    linear = predictor.linear
+    return [y.astype(linear.dtype.name) for y in labels_by_head(batch, linear.structure.heads)]
+
+
+def _plain(value: Any) -> Any:
+    array = np.asarray(value)
+    return float(array) if array.ndim == 0 else array

@@ -1,0 +1,65 @@
+"""A fitted posterior as a Keras layer."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_ctk._base.types import Nest, Tensor
+from keras_ctk._network import internals
+from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._saving import file_format
+from keras_ctk._saving.export import named_outputs
+from keras_ctk._saving.file_format import serializable
+
+
+@serializable
+class PosteriorLayer(internals.HidingLayer):
+    """What `as_layer` returns. It holds a wrapper of its own, which is never fitted again."""
+
+    def __init__(self, wrapper: Any, shapes: Any = None, **kwargs: Any) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        self.wrapper = wrapper
+        # A functional model is rebuilt before its posterior is loaded, and needs them then.
+        self._shapes = shapes or _output_shapes(wrapper._fitted().predictor)
+        self.supports_jit, self.built = False, True
+
+    def call(self, inputs: Nest) -> dict[str, Tensor]:
+        predictor = self.wrapper._fitted().predictor
+        named = named_outputs(predictor, self.wrapper._answer("predictive", inputs, None, None))
+        return {name: tf.ensure_shape(named[name], shape) for name, shape, _ in self._shapes}
+
+    def compute_output_spec(self, inputs: Nest) -> dict[str, Any]:
+        return {name: keras.KerasTensor(shape, dtype) for name, shape, dtype in self._shapes}
+
+    def _hidden(self) -> keras.Layer:
+        return self.wrapper._untracked.model
+
+    def get_config(self) -> dict[str, Any]:
+        wrapper = keras.saving.serialize_keras_object(self.wrapper)
+        shapes = [[name, list(shape), dtype] for name, shape, dtype in self._shapes]
+        return {**super().get_config(), **file_format.STAMP, "wrapper": wrapper, "shapes": shapes}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "PosteriorLayer":
+        config = file_format.unstamped(config)
+        return cls(keras.saving.deserialize_keras_object(config.pop("wrapper")), **config)
+
+
+def _output_shapes(predictor: Predictor) -> list[tuple[str, list[int | None], str]]:
+    linear = predictor.linear
+    first = tf.nest.map_structure(lambda leaf: tf.constant(leaf[:1]), linear.probe)
+    declared = expected_inputs(linear.model)
+    fixed = declared.names and all(None not in shape[1:] for shape in declared.shapes or ())
+    answer = predictor("predictive", first, 1)
+    found = []
+    for name, tensor in named_outputs(predictor, answer).items():
+        shape = [None, *tensor.shape[1:]]
+        if not fixed:
+            units = name.endswith(("probabilities", "mean", "stddev")) and any(
+                not head.positions_last for head in linear.structure.heads
+            )
+            shape = [None] * (len(shape) - units) + shape[len(shape) - units :]
+        found.append((name, shape, tensor.dtype.name))
+    return found

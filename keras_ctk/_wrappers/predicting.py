@@ -1,0 +1,266 @@
+"""What a fitted wrapper answers."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base import arguments
+from keras_ctk._base.types import Nest, Verbose
+from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE
+from keras_ctk._data.batch import Batch
+from keras_ctk._data.sources import Source, checked, open_source
+from keras_ctk._likelihoods.distributions import per_example, tfd
+from keras_ctk._likelihoods.function_gaussian import DiagonalGaussian, RootGaussian
+from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._posterior.predictor import Answer, Query, concatenate
+from keras_ctk._saving.export import export
+from keras_ctk._wrappers import evaluation
+from keras_ctk._wrappers.posterior_layer import PosteriorLayer
+from keras_ctk._wrappers.storing import StoredWrapper
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """What `uncertainty` returns: variances for regression, entropies in nats for classifiers.
+
+    Variances are shaped like the model's output. Entropies lack its last axis.
+
+    Attributes:
+        total: The sum of the other two.
+        aleatoric: The part that more data would not remove.
+        epistemic: The part that comes from the weights; for classifiers, the mutual information.
+    """
+
+    total: Any
+    aleatoric: Any
+    epistemic: Any
+
+
+class Predicting(StoredWrapper):
+    def call(self, x: Nest) -> Any:
+        """The predictive distribution over y for a batch. It is differentiable in `x`."""
+        return self.predict_distribution(x)
+
+    def predict_distribution(
+        self, x: Any, *, batch_size: int | None = None, steps: int | None = None
+    ) -> Any:
+        """The predictive distribution over y, for any amount of data.
+
+        It is a TFP `Independent(Normal)`, `Categorical` or `Independent(Bernoulli)`, and for
+        tensors it is differentiable in `x`.
+        """
+        answer = self._answer("predictive", x, batch_size, steps)
+        pairs = zip(self._fitted().predictor.likelihoods, answer, strict=True)
+        return self._pack([likelihood.distribution(each) for likelihood, each in pairs])
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Verbose = "auto",
+        steps: int | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    ) -> Any:
+        """Predictive means or class probabilities, as NumPy arrays like the model's output."""
+        listeners = keras.callbacks.CallbackList(
+            callbacks, add_progbar=verbose != 0, model=self, verbose=verbose, epochs=1, steps=None
+        )
+        results = self._stream(
+            "predictive", self._open(x, None, None, batch_size, steps), batch_size
+        )
+        listeners.on_predict_begin()
+        parts = []
+        for step, (_, answer) in enumerate(results):
+            listeners.on_predict_batch_begin(step)
+            parts.append([{"prediction": each["prediction"]} for each in answer])
+            outputs = self._pack([each["prediction"] for each in answer])
+            listeners.on_predict_batch_end(step, {"outputs": outputs})
+        listeners.on_predict_end()
+        return self._pack([each["prediction"].numpy() for each in concatenate(parts)])
+
+    def predict_interval(
+        self,
+        x: Any,
+        coverage: float = 0.95,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+    ) -> tuple[Any, Any]:
+        """For regression, `(lower, upper)`: the central interval that holds y with this chance."""
+        arguments.fraction("coverage", coverage)
+        levels = [(1 - coverage) / 2, (1 + coverage) / 2]
+        both = self.predict_quantiles(x, levels, batch_size=batch_size, steps=steps)
+        lower, upper = (
+            tf.nest.map_structure(lambda q, i=i: None if q is None else q[i], both) for i in (0, 1)
+        )
+        return lower, upper
+
+    def predict_quantiles(
+        self, x: Any, q: Any, *, batch_size: int | None = None, steps: int | None = None
+    ) -> Any:
+        """For regression, the quantiles of y at the levels `q`, whose axes come first.
+
+        With several outputs, those of classifiers are None.
+        """
+        levels = np.asarray(q, np.float64)
+        if not np.all((levels > 0) & (levels < 1)):
+            raise ValueError(f"`q` must be between 0 and 1, such as [0.1, 0.5, 0.9]; got {q}.")
+        if all(likelihood.classifies for likelihood in self._fitted().predictor.likelihoods):
+            raise ValueError(
+                "Intervals and quantiles are for regression, and this model is a classifier. Use "
+                "`predict` for its probabilities, or `uncertainty`."
+            )
+        answer = self._answer("predictive", x, batch_size, steps)
+        pairs = zip(self._fitted().predictor.likelihoods, answer, strict=True)
+        return self._pack([likelihood.quantiles(each, levels) for likelihood, each in pairs])
+
+    def function_distribution(
+        self,
+        x: Any,
+        covariance: Literal["diagonal", "outputs", "joint"] = "diagonal",
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+    ) -> Any:
+        """The Gaussian over the model's outputs (a classifier's logits), without noise.
+
+        `mean()`, `stddev()` and each sample are shaped like the model's output.
+
+        Args:
+            x: The inputs. For tensors the result is differentiable in them.
+            covariance: `"diagonal"` treats each number alone. `"outputs"` gives each example a
+                covariance, (B, K, K). `"joint"` gives one across all inputs, (BK, BK). The last
+                two may be singular, and refuse `log_prob`.
+            batch_size: The most examples to compute on at once.
+            steps: How many batches to read from endless data.
+        """
+        arguments.one_of("covariance", covariance, ("diagonal", "outputs", "joint"))
+        return self._pack(
+            [
+                per_example(
+                    DiagonalGaussian, tfd.Normal(each["mean"], each["stddev"]), each["mask"]
+                )
+                if covariance == "diagonal"
+                else RootGaussian(each["mean"], each["root"], covariance == "joint")
+                for each in self._answer(covariance, x, batch_size, steps)
+            ]
+        )
+
+    def uncertainty(
+        self, x: Any, *, batch_size: int | None = None, steps: int | None = None
+    ) -> Any:
+        """Each prediction's `Uncertainty`, split into noise and what is unknown of the weights."""
+        parts = [
+            (each["aleatoric"].numpy(), each["epistemic"].numpy())
+            for each in self._answer("predictive", x, batch_size, steps)
+        ]
+        return self._pack(
+            [Uncertainty(noise + unknown, noise, unknown) for noise, unknown in parts]
+        )
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Verbose = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """The mean negative log-likelihood of an example as the loss, then the compiled metrics."""
+        source = self._open(x, y, sample_weight, batch_size, steps)
+        query: Query = "votes" if "votes" in self._untracked.needs else "predictive"
+        results = self._stream(query, source, batch_size)
+        logs = evaluation.evaluate(self, self._fitted(), results, callbacks, verbose)
+        if return_dict:
+            return logs
+        return list(logs.values()) if len(logs) > 1 else logs["loss"]
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return self.predict(x, verbose=0)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        return self.evaluate(x, y, verbose=0, sample_weight=sample_weight, return_dict=return_dict)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("The posterior needs all of the data at once. Use `fit`.")
+
+    def as_layer(self, name: str | None = None) -> keras.Layer:
+        """A layer that gives the predictions as a dict of tensors, named as in `export`.
+
+        It keeps the posterior as it is now, whatever this wrapper is fitted to later.
+        """
+        self._fitted()
+        frozen = type(self)(self._untracked.model)
+        frozen._untracked = copy.copy(self._untracked)
+        return PosteriorLayer(frozen, name=name)
+
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        *,
+        jit_compile: bool = False,
+    ) -> None:
+        """Write a SavedModel that needs nothing but TensorFlow, and XLA only with `jit_compile`.
+
+        Its endpoint `serve`, which is also the default signature, takes any batch size. It returns
+        "mean" and "stddev", or "probabilities"; and "total", "aleatoric" and "epistemic".
+        """
+        arguments.one_of("format", format, ("tf_saved_model",))
+        predictor = self._fitted().predictor
+        export(predictor, filepath, verbose is not False, input_signature, jit_compile)
+
+    def _pack(self, per_head: list[Any]) -> Any:
+        return self._fitted().predictor.linear.structure.pack(per_head)
+
+    def _open(
+        self, x: Any, y: Any, weight: Any, batch_size: int | None, steps: int | None
+    ) -> Source:
+        expected = expected_inputs(self._untracked.model)
+        return open_source(x, y, weight, expected=expected, steps=steps, batch_size=batch_size)
+
+    def _stream(
+        self, query: Query, source: Source, batch_size: int | None
+    ) -> Iterator[tuple[Batch, Answer]]:
+        predictor = self._fitted().predictor
+        predictor.linear.check_unchanged()
+        return predictor.stream(query, checked(source.read()), batch_size or DEFAULT_BATCH_SIZE)
+
+    def _answer(self, query: Query, x: Any, batch_size: int | None, steps: int | None) -> Answer:
+        predictor = self._fitted().predictor
+        parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else [x]
+        watched = any(isinstance(part, tf.Tensor | tf.Variable) for part in parts) and steps is None
+        if watched and not tf.executing_eagerly():
+            predictor.linear.check_unchanged()
+            return predictor(query, x, DEFAULT_BATCH_SIZE)
+        source = self._open(x, None, None, batch_size, steps)
+        if query == "joint" and source.arrays is not None:
+            predictor.check_joint_memory(source.arrays.size)
+        if watched and source.arrays is not None:
+            predictor.linear.check_unchanged()
+            for _ in checked(source.read()):  # Refuses NaN and empty data.
+                pass
+            tensors = tf.nest.flatten(x)
+            if len(tensors) != len(tf.nest.flatten(source.arrays.x)):
+                tensors = [tf.stack(x)]
+            x = tf.nest.pack_sequence_as(source.arrays.x, tensors)
+            return predictor(query, x, batch_size or DEFAULT_BATCH_SIZE)
+        answers, count = [], 0
+        for batch, answer in self._stream(query, source, batch_size):
+            answers.append(answer)
+            count += batch.size
+            if query == "joint":
+                predictor.check_joint_memory(count)
+        return concatenate(answers)
