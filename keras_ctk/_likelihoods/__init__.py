@@ -20,4 +20,6 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
 
 
 def likelihood_from_config(name: str, **config: Any) -> Likelihood:
-    return {**LIKELIHOODS, MeanAndVariance.name: MeanAndVariance}[name].from_config(config)
+    return (MeanAndVariance if name == MeanAndVariance.name else LIKELIHOODS[name]).from_config(
+        config
+    )

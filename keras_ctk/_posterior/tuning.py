@@ -8,6 +8,7 @@ The defaults and, if α is free, plain temperature scaling are among the candida
 never worse than either on the validation data.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -45,7 +46,7 @@ def tune(predictor: Predictor, validation: Examples, prior: Prior, settings: Set
                 rows = rows._replace(x=(mean, narrow_root(tf.constant(root * scales)).numpy()))
             yield head, rows, start._replace(noise=start.noise * factors[1])
 
-    faultless = [head.makes_no_error(*given) for head, *given in candidate(np.ones(2))]
+    faultless = list(itertools.starmap(HeadTuner.makes_no_error, candidate(np.ones(2))))
     if any(faultless):
         warn(
             "Every validation label is classified correctly, so tuning would push all "

@@ -23,7 +23,7 @@ from keras_ctk._data.step import Step
 from keras_ctk._data.traced import Traced
 
 pytestmark = pytest.mark.xdist_group("distributed")
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 

@@ -25,7 +25,7 @@ pytestmark = [
     pytest.mark.xdist_group("saving"),
     pytest.mark.filterwarnings("ignore:.*(next to no uncertainty|far less confident)"),
 ]
-FORMAT_1 = Path(__file__).parent / "saved" / "format_1"
+FORMAT_1 = Path(__file__).parents[1] / "saved" / "format_1"
 
 
 @functools.cache
@@ -35,7 +35,7 @@ def made(name):
 
 def run(code, *arguments):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
 
