@@ -11,14 +11,7 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods.base import Likelihood
-
-
-def hard(scores: Tensor, binary: bool, threshold: float = 0.5) -> Tensor:
-    """Labels or scores, (..., K), as 0 and 1: one class, or if binary a choice for each unit."""
-    scores = tf.convert_to_tensor(scores)
-    if binary:
-        return tf.cast(scores > threshold, scores.dtype)
-    return tf.one_hot(tf.argmax(scores, -1), tf.shape(scores)[-1], dtype=scores.dtype)
+from keras_ctk._likelihoods.scores import wrong_share
 
 
 def summed_errors(votes: Tensor, y: Tensor, weight: Tensor, binary: bool) -> tuple[Tensor, Tensor]:
@@ -31,13 +24,7 @@ def summed_errors(votes: Tensor, y: Tensor, weight: Tensor, binary: bool) -> tup
         binary: Whether each unit is a decision of its own.
     """
     shares = position_shares(tf.cast(weight, tf.float64))
-    return tf.reduce_sum(shares * wrong(votes, y, binary)), tf.round(tf.reduce_sum(shares))
-
-
-def wrong(votes: Tensor, y: Tensor, binary: bool) -> Tensor:
-    """(B, T): the error at each position, in float64."""
-    votes, y = tf.cast(votes, tf.float64), tf.cast(hard(y, binary), tf.float64)
-    return tf.reduce_mean(tf.abs(votes - y), -1) if binary else tf.reduce_sum(votes * (1 - y), -1)
+    return tf.reduce_sum(shares * wrong_share(votes, y, binary)), tf.round(tf.reduce_sum(shares))
 
 
 def position_shares(weight: Tensor) -> Tensor:

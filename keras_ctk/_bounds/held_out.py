@@ -13,6 +13,7 @@ from keras_ctk._data.batch import rebatch
 from keras_ctk._data.run import Feed, each
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._likelihoods.scores import hard
 from keras_ctk._network.call import half_precision
 from keras_ctk._network.network import arrange
 from keras_ctk._posterior.predictor import Predictor
@@ -43,12 +44,12 @@ def count_examples(curvature: Curvature) -> Counts:
     def step(feed: Feed, point: Point) -> tuple[Tensor, Tensor]:
         forward = linear.forward(point, feed.x)
         if not half:
-            return errors.hard(forward.outputs[0], binary, 0.0), forward.masks[0]
+            return hard(forward.outputs[0], binary, 0.0), forward.masks[0]
         # The holdout bound is about the network as it runs, and not about its float32 twin.
         [head], [output] = linear.structure.heads, tf.nest.flatten(linear.model(feed.x))
         threshold = 0.5 if head.activation == "sigmoid" else 0.0
         output = arrange(tf.cast(output, linear.dtype), head)
-        return errors.hard(output, binary, threshold), forward.masks[0]
+        return hard(output, binary, threshold), forward.masks[0]
 
     wrong = n = 0.0
     answers, single = np.zeros(1), True
@@ -62,7 +63,7 @@ def count_examples(curvature: Curvature) -> Counts:
         )
     results = each(compiled, batches, size, linear.point)
     for batch, (votes, mask) in results:
-        y, weight = errors.hard(batch.y[0], binary).numpy(), batch.weight[0] * mask
+        y, weight = hard(batch.y[0], binary).numpy(), batch.weight[0] * mask
         errors.check_unweighted(weight)
         summed, count = errors.summed_errors(votes, y, weight, binary)
         wrong, n = wrong + float(summed), n + float(count)
@@ -110,7 +111,7 @@ def _votes(mean: Array, root: Array, draws: int, binary: bool, rng: np.random.Ge
     for start in range(0, draws, most):
         noise = rng.standard_normal((*mean.shape[:2], min(most, draws - start), root.shape[-1]))
         outputs = mean[:, :, None] + noise @ root.swapaxes(-1, -2)
-        votes += tf.reduce_sum(errors.hard(outputs, binary, 0.0), 2).numpy()
+        votes += tf.reduce_sum(hard(outputs, binary, 0.0), 2).numpy()
     return votes / draws
 
 

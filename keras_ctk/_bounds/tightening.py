@@ -21,6 +21,7 @@ from keras_ctk._data.recording import Recording
 from keras_ctk._data.run import Feed, each, total
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._likelihoods.scores import hard
 from keras_ctk._posterior.covariance import Covariance
 from keras_ctk._posterior.divergence import sharpness_terms
 
@@ -130,7 +131,7 @@ class _Bound:
 
     def _margins(self, outputs: Tensor, y: Tensor) -> Tensor:
         """(B, T, K, any): by how much the right answer beats each other one."""
-        y = errors.hard(y, self._binary)[..., None]
+        y = hard(y, self._binary)[..., None]
         if self._binary:
             return (2 * y - 1) * outputs
         return tf.reduce_sum(y * outputs, -2, keepdims=True) - outputs
@@ -175,7 +176,7 @@ class _Bound:
         if self._binary:
             wrong = tf.reduce_mean(beaten, -1)
         else:
-            others = 1 - errors.hard(feed.y[0], False)
+            others = 1 - hard(feed.y[0], False)
             wrong = 1 - tf.exp(tf.reduce_sum(others * tf.math.log1p(-beaten), -1))
         return tf.reduce_sum(wrong * feed.weight * tf.cast(feed.real, wrong.dtype)[:, None])
 

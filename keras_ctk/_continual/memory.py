@@ -9,9 +9,9 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
+from keras_ctk._curvature.ewc_penalty import Anchor
 from keras_ctk._network import copying
 from keras_ctk._network.call import normalisers
-from keras_ctk._posterior.ewc_penalty import Anchor
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Choosing each output's likelihood, from the compiled loss or else the head and the labels."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import numpy as np
@@ -28,17 +28,6 @@ _LOSSES = {
 _ACTIVATIONS = {"softmax": "categorical", "log_softmax": "categorical", "sigmoid": "bernoulli"}
 
 
-class Output(Protocol):
-    """What the choice needs to know of one output of a model."""
-
-    name: Any
-    shape: Any
-    width: Any
-    activation: Any
-    classes_last: Any
-    bounded: Any
-
-
 def check_argument(given: Any) -> None:
     if not isinstance(given, Heteroscedastic):
         arguments.one_of("likelihood", given, ("auto", *LIKELIHOODS))
@@ -58,7 +47,7 @@ def argument_from_text(text: str) -> Any:
 
 
 def choose_likelihood(head: Any, given: Any, loss: Any, y: Array | None, raw: bool) -> Likelihood:
-    """`given` is the `likelihood` argument, `y` a few labels, and `raw` `outputs="raw"`."""
+    """`head` describes an output, `given` is the `likelihood` argument, and `y` a few labels."""
     if isinstance(given, Heteroscedastic):
         likelihood: Likelihood = MeanAndVariance.from_config(dataclasses.asdict(given))
     else:
@@ -76,7 +65,7 @@ def loss_name(loss: Any) -> str:
     return kind.__name__.replace("_", "").lower() if from_keras else ""
 
 
-def _from_loss(head: Output, loss: Any) -> str | None:
+def _from_loss(head: Any, loss: Any) -> str | None:
     """None if there is no loss, or one of the user's own that tells nothing."""
     name = loss_name(loss)
     if name in _ROBUST:
@@ -90,7 +79,7 @@ def _from_loss(head: Output, loss: Any) -> str | None:
     return _LOSSES.get(name)
 
 
-def _from_head(head: Output, y: Array | None) -> str:
+def _from_head(head: Any, y: Array | None) -> str:
     if y is None:
         if head.activation:
             return _ACTIVATIONS[head.activation]
@@ -110,22 +99,22 @@ def _from_head(head: Output, y: Array | None) -> str:
     raise _refusal(head, "it has no known loss, and its labels could be classes or quantities")
 
 
-def _refusal(head: Output, reason: str) -> ValueError:
+def _refusal(head: Any, reason: str) -> ValueError:
     return ValueError(
         f"Cannot tell the likelihood of the output {head.name!r}: {reason}. Pass `likelihood=` "
         f"as one of {list(LIKELIHOODS)}, or a `ctk.likelihoods.Heteroscedastic`."
     )
 
 
-def _check_fits(likelihood: Likelihood, head: Output, raw: bool) -> None:
-    problem = likelihood.why_unsuited(head.width, head.classes_last)
-    if likelihood.reads_logits and head.activation and not problem:
+def _check_fits(likelihood: Likelihood, head: Any, raw: bool) -> None:
+    reason = likelihood.why_unsuited(head.width, head.classes_last)
+    if likelihood.reads_logits and head.activation and not reason:
         natural = _ACTIVATIONS[head.activation]
         if natural != likelihood.name:
-            problem = f'it ends in a {head.activation}. Use `likelihood="{natural}"`'
+            reason = f'it ends in a {head.activation}. Use `likelihood="{natural}"`'
         elif raw:
-            problem = 'it needs logits, and `outputs="raw"` gives probabilities. Leave that out'
-    if problem:
+            reason = 'it needs logits, and `outputs="raw"` gives probabilities. Leave that out'
+    if reason:
         raise ValueError(
-            f"The {likelihood.name} likelihood does not suit the output {head.name!r}: {problem}."
+            f"The {likelihood.name} likelihood does not suit the output {head.name!r}: {reason}."
         )

@@ -33,7 +33,7 @@ class RootGaussian(tfd.Distribution):
     """
 
     def __init__(self, loc: Tensor, root: Tensor, joint: bool) -> None:
-        self._loc, self._root, self._joint = loc, root, joint
+        self._loc, self._root = loc, root
         self._batch_rank = 0 if joint else max(loc.shape.rank - 1, 1)
         super().__init__(
             dtype=loc.dtype,

@@ -41,3 +41,17 @@ def crps(mean: Tensor, stddev: Tensor, y: Tensor) -> Tensor:
     z = (y - mean) / stddev
     density = tf.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
     return stddev * (z * tf.math.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+
+
+def hard(scores: Tensor, binary: bool, threshold: float = 0.5) -> Tensor:
+    """Labels or scores, (..., K), as 0 and 1: one class, or if binary a choice for each unit."""
+    scores = tf.convert_to_tensor(scores)
+    if binary:
+        return tf.cast(scores > threshold, scores.dtype)
+    return tf.one_hot(tf.argmax(scores, -1), tf.shape(scores)[-1], dtype=scores.dtype)
+
+
+def wrong_share(votes: Tensor, y: Tensor, binary: bool) -> Tensor:
+    """(B, T): the error at each position, in float64."""
+    votes, y = tf.cast(votes, tf.float64), tf.cast(hard(y, binary), tf.float64)
+    return tf.reduce_mean(tf.abs(votes - y), -1) if binary else tf.reduce_sum(votes * (1 - y), -1)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Tensor
 from keras_ctk._bounds import errors, formulas
-from keras_ctk._likelihoods.scores import Scored
+from keras_ctk._likelihoods.scores import Scored, hard
 from keras_ctk._saving.file_format import serializable
 from keras_ctk._wrappers import metric_inputs
 
@@ -84,7 +84,7 @@ class HoldoutBound(_Counting):
         )
         errors.check_classifier([given.likelihood])
         binary, p = given.likelihood.binary, given.parameters["prediction"]
-        self._add(given, errors.hard(p, binary), y_pred, sample_weight)
+        self._add(given, hard(p, binary), y_pred, sample_weight)
         decisions = tf.shape(p)[1] * (tf.shape(p)[2] if binary else 1)
         self._partial.assign_add(tf.cast(decisions > 1, tf.float64))
 

@@ -18,12 +18,7 @@ Groups = dict[str, dict[str, Array]]
 
 
 class Covariance(Protocol):
-    """Σ = (I/α² + G)⁻¹, or a method's approximation of it. It is immutable.
-
-    Attributes:
-        name: The `method` that asks for it.
-        prior_scale: α.
-    """
+    """Σ = (I/α² + G)⁻¹, or the approximation of it that `method=name` gives. It is immutable."""
 
     name: ClassVar[str]
 
@@ -70,7 +65,8 @@ class Covariance(Protocol):
     def log_evidence(self, curvature: Curvature, prior: Prior) -> float | None:
         """Laplace's approximation of the log marginal likelihood, if it has the determinant."""
 
-    def stored_rows(self) -> Sequence[Batch]:
+    @property
+    def rows(self) -> Sequence[Batch]:
         """The training inputs that it holds."""
 
     def to_arrays(self) -> Groups: ...

@@ -75,7 +75,7 @@ def posterior_of(curvature: Curvature, predictor: Predictor, residual: float) ->
         converged=bool(residual <= rtol),
         xla=curvature.linear.uses_xla,
         sampling_error=(2 * covariance.num_samples) ** -0.5 if covariance.num_samples else 0.0,
-        stored_inputs=sum(batch.size for batch in covariance.stored_rows()),
+        stored_inputs=sum(batch.size for batch in covariance.rows),
     )
     return Posterior(predictor, report)
 

@@ -71,7 +71,7 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
     }
     if predictor.mean is not None:
         groups["posterior"]["mean"] = predictor.mean
-    rows = [[each.x, each.extra] for each in rebatch(predictor.covariance.stored_rows(), 2**31)]
+    rows = [[each.x, each.extra] for each in rebatch(predictor.covariance.rows, 2**31)]
     places = {id(weight): n for n, weight in enumerate(linear.model.weights)}
     facts = {
         "report": {k: v for k, v in vars(posterior.report).items() if k not in PER_OUTPUT},

@@ -12,7 +12,7 @@ from keras_ctk._data.run import Feed, total
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._sharpness.estimators import SharedProbe
-from keras_ctk._sharpness.loss import Landscape
+from keras_ctk._sharpness.loss import LossLandscape
 from keras_ctk._sharpness.rounds import Rounds
 
 # The Hessian's trace can be near zero, where no effort reaches a relative error.
@@ -35,7 +35,7 @@ def empirical_fisher(curvature: Curvature, along_weights: bool) -> Estimate:
 
     compiled = curvature.step(step, "jvp" if along_weights else "norms", key=("F", along_weights))
     size = curvature.batch_size if along_weights else curvature.batch_size_for("norms")
-    given = linear.point, curvature.settings.noise, Landscape(curvature).weights[None]
+    given = linear.point, curvature.settings.noise, LossLandscape(curvature).weights[None]
     value = float(total(compiled, curvature.batches(), size, *given))
     check_finite(value)
     return Estimate(value / curvature.examples.counted_weight, 0.0)
@@ -43,7 +43,7 @@ def empirical_fisher(curvature: Curvature, along_weights: bool) -> Estimate:
 
 def hessian_trace(curvature: Curvature, rtol: float) -> Estimate:
     """Hutchinson's estimate, with a probe for each small batch."""
-    linear, settings, landscape = curvature.linear, curvature.settings, Landscape(curvature)
+    linear, settings, landscape = curvature.linear, curvature.settings, LossLandscape(curvature)
 
     def step(feed: Feed, point: Point) -> Tensor:
         [probe] = seeds.signs_like([[linear.size]], feed.seed, linear.dtype)
@@ -63,7 +63,7 @@ def hessian_trace(curvature: Curvature, rtol: float) -> Estimate:
 
 def hessian_top_eigenvalue(curvature: Curvature, rtol: float, max_iterations: int) -> Estimate:
     """By the Lanczos method. The error is the residual's norm, which bounds the distance."""
-    landscape, size = Landscape(curvature), curvature.linear.size
+    landscape, size = LossLandscape(curvature), curvature.linear.size
 
     def product(vector: Array) -> Array:
         image = landscape.hessian_product(vector).astype(np.float64)

@@ -10,14 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
-from keras_ctk._bounds import errors
 from keras_ctk._curvature.ggn import Curvature, Term
 from keras_ctk._data.run import Feed
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._likelihoods.scores import hard, wrong_share
 
 
-class Landscape:
+class LossLandscape:
     """Takes steps from the trained weights, as (P,). The model is never touched.
 
     Attributes:
@@ -97,6 +97,6 @@ def _errors(terms: list[Term]) -> tuple[Tensor, Tensor]:
     for likelihood, f, y, weight in terms:
         if likelihood.classifies:
             binary, weight = likelihood.binary, tf.cast(weight[..., 0], tf.float64)
-            wrong += tf.reduce_sum(weight * errors.wrong(errors.hard(f, binary, 0.0), y, binary))
+            wrong += tf.reduce_sum(weight * wrong_share(hard(f, binary, 0.0), y, binary))
             count += tf.reduce_sum(weight)
     return wrong, count

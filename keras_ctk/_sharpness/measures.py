@@ -15,7 +15,7 @@ from keras_ctk._curvature.options import open_curvature
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._sharpness import derivatives, searches
 from keras_ctk._sharpness.connectivity import connectivity_sharpness
-from keras_ctk._sharpness.loss import Landscape
+from keras_ctk._sharpness.loss import LossLandscape
 
 
 def hessian_trace(
@@ -78,7 +78,7 @@ def adaptive_sharpness(
     Gradient ascent finds a lower bound. `stderr` is what its last half of the steps still gained.
     """
     limits = arguments.positive("radius", radius), arguments.whole("num_steps", num_steps, 2)
-    return searches.adaptive(Landscape(_curvature(model, x, y, options)), *limits)
+    return searches.adaptive(LossLandscape(_curvature(model, x, y, options)), *limits)
 
 
 def pac_bayes_orig(
@@ -136,5 +136,5 @@ def _searched(
     **options: Any,
 ) -> Estimate:
     limits = arguments.fraction("threshold", threshold), effort, arguments.positive("rtol", rtol)
-    landscape = Landscape(_curvature(model, x, y, options))
+    landscape = LossLandscape(_curvature(model, x, y, options))
     return searches.measure(landscape, worst_case, relative, *limits)

@@ -9,7 +9,7 @@ from keras_ctk._base import seeds
 from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import check_finite
 from keras_ctk._linalg.estimate import Estimate
-from keras_ctk._sharpness.loss import Landscape
+from keras_ctk._sharpness.loss import LossLandscape
 
 _NOISE_FLOOR = 1e-6
 _LOG_RANGE = math.log(1e7)
@@ -19,7 +19,7 @@ class CannotSearch(ValueError):
     """The error is on the same side of the threshold however far the weights move."""
 
 
-def adaptive(landscape: Landscape, radius: float, steps: int) -> Estimate:
+def adaptive(landscape: LossLandscape, radius: float, steps: int) -> Estimate:
     """By projected gradient ascent. The error is what the last half of the steps still gained."""
     size = np.abs(landscape.weights).astype(np.float64)
     base, gradient, _ = landscape.slope(0 * size)
@@ -37,7 +37,7 @@ def adaptive(landscape: Landscape, radius: float, steps: int) -> Estimate:
 
 
 def measure(
-    landscape: Landscape,
+    landscape: LossLandscape,
     worst_case: bool,
     relative: bool,
     threshold: float,
@@ -53,7 +53,7 @@ def measure(
 
 
 def _largest_scale(
-    landscape: Landscape,
+    landscape: LossLandscape,
     worst_case: bool,
     relative: bool,
     threshold: float,
@@ -119,13 +119,15 @@ def _bisect(under: Callable[[float], bool], start: float, width: float) -> tuple
     return low, high
 
 
-def _noisy_errors(landscape: Landscape, scale: Array, draws: int, _: float) -> list[float]:
+def _noisy_errors(landscape: LossLandscape, scale: Array, draws: int, _: float) -> list[float]:
     """The same draws at every scale, so that the search sees one curve."""
     rng = seeds.generator(landscape.curvature.settings.seed, "noise")
     return [landscape.error(scale * rng.standard_normal(len(scale))) for _ in range(draws)]
 
 
-def _worst_error(landscape: Landscape, scale: Array, steps: int, threshold: float) -> list[float]:
+def _worst_error(
+    landscape: LossLandscape, scale: Array, steps: int, threshold: float
+) -> list[float]:
     """By ascent on the loss with signed gradients, until the threshold is passed."""
     change, worst = 0 * scale, 0.0
     for step in range(steps + 1):

@@ -34,7 +34,7 @@ def test_a_pickle_opens_before_the_package_is_imported():
 
 
 def test_its_calls_are_still_valid():
-    """A parameter keeps its kind and default, and its place if it has one. New ones are optional."""
+    """A parameter keeps its kind, default and place. New ones are optional."""
     present = released.signatures()
     for name, parameters in json.loads((RELEASE / "signatures.json").read_text()).items():
         positional = [each for each in parameters if "POSITIONAL_OR_KEYWORD" in each]

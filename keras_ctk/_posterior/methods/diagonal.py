@@ -5,8 +5,7 @@ variance of the outputs is usually far too large.
 """
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -16,21 +15,16 @@ from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.diagonal import summed_diagonal
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.sketch import Sketch
-from keras_ctk._data.batch import Batch
 from keras_ctk._linalg.cg import Operator
-from keras_ctk._posterior.covariance import Groups, Solution
+from keras_ctk._posterior.covariance import Solution
 from keras_ctk._posterior.methods.rto import solve_for_scales
 from keras_ctk._posterior.methods.sampled import Sampled, standard_normal
 from keras_ctk._posterior.noise import Scales, first_noise
 from keras_ctk._posterior.prior import Prior
 
 
-@dataclass(frozen=True, eq=False)
 class Diagonal(Sampled):
-    """A `Covariance` whose `relative` is α²·diag(G)."""
-
     name: ClassVar[str] = "diagonal"
-    relative: Array
 
     @classmethod
     def fit(cls, curvature: Curvature, prior: Prior) -> Solution:
@@ -57,17 +51,6 @@ class Diagonal(Sampled):
         covariance, scales = self._drawn(curvature, self.prior_scale, relative), Scales.given(noise)
         solution = Solution(covariance, scales, lambda v: deviations * inverse(deviations * v))
         return solution, lambda vectors: self.relative / variance * vectors
-
-    def relative_eigenvalues(self) -> Array:
-        return self.relative
-
-    def to_arrays(self) -> Groups:
-        return {"posterior": self.tensors(), "curvature": {"stiffness": self.relative}}
-
-    @classmethod
-    def from_arrays(cls, prior_scale: float, groups: Groups, rows: Sequence[Batch]) -> Self:
-        samples = tf.constant(groups["posterior"]["samples"])
-        return cls(prior_scale, samples, groups["curvature"]["stiffness"])
 
     @classmethod
     def _drawn(cls, curvature: Curvature, scale: float, relative: Array) -> Self:

@@ -36,6 +36,7 @@ class Exact:
 
     name: ClassVar[str] = "exact"
     num_samples: ClassVar[int] = 0
+    rows: ClassVar[Sequence[Batch]] = ()
     prior_scale: float
     basis: Tensor
     eigenvalues: Array
@@ -129,9 +130,6 @@ class Exact:
         norm = np.sum(np.square(prior.centre(curvature.linear), dtype=np.float64))
         log_det = np.log1p(self.relative_eigenvalues()).sum()
         return float(-loss - (norm / self.prior_scale**2 + log_det) / 2)
-
-    def stored_rows(self) -> Sequence[Batch]:
-        return ()
 
     def to_arrays(self) -> Groups:
         return {"posterior": self.tensors()}

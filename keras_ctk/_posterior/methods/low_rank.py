@@ -4,32 +4,24 @@ The sketch misses the curvature outside its rows, so the variance comes out too 
 as α grows.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import replace
+from typing import ClassVar
 
 import tensorflow as tf
 
-from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.sketch import Sketch
 from keras_ctk._curvature.sketch_rows import row_products, scaled_rows
-from keras_ctk._data.batch import Batch
 from keras_ctk._linalg.cg import Operator
-from keras_ctk._posterior.covariance import Groups, Solution
+from keras_ctk._posterior.covariance import Solution
 from keras_ctk._posterior.methods.rto import solve_for_scales
 from keras_ctk._posterior.methods.sampled import Sampled, standard_normal
 from keras_ctk._posterior.noise import Scales, first_noise
 from keras_ctk._posterior.prior import Prior
 
 
-@dataclass(frozen=True, eq=False)
 class Sketched(Sampled):
-    """A `Covariance` that keeps the eigenvalues of α²RᵀR, and the inputs and cotangents of αR."""
-
     name: ClassVar[str] = "low_rank"
-    relative: Array
-    rows: Sequence[Batch]
 
     @classmethod
     def fit(cls, curvature: Curvature, prior: Prior) -> Solution:
@@ -45,20 +37,6 @@ class Sketched(Sampled):
         apply, transpose = row_products(curvature, rows)
         solution = self._solution(curvature, scale, sketch, Scales.given(noise))
         return solution, lambda vectors: tf.cast(transpose(apply(vectors)), vectors.dtype)
-
-    def relative_eigenvalues(self) -> Array:
-        return self.relative
-
-    def stored_rows(self) -> Sequence[Batch]:
-        return self.rows
-
-    def to_arrays(self) -> Groups:
-        return {"posterior": self.tensors(), "curvature": {"stiffness": self.relative}}
-
-    @classmethod
-    def from_arrays(cls, prior_scale: float, groups: Groups, rows: Sequence[Batch]) -> Self:
-        samples = tf.constant(groups["posterior"]["samples"])
-        return cls(prior_scale, samples, groups["curvature"]["stiffness"], rows)
 
     @classmethod
     def _solution(

@@ -4,8 +4,8 @@ A sample solves (I/α² + G)c = z₁/α + JᵀBz₂, for standard normal z₁ an
 covariance A, so c has covariance A⁻¹. z₂ enters once, there, so the data may be shuffled.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NoReturn, Self
+from collections.abc import Callable, Iterator
+from typing import ClassVar, NoReturn
 
 import numpy as np
 import tensorflow as tf
@@ -13,9 +13,8 @@ import tensorflow as tf
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.ggn import Curvature, check_finite
 from keras_ctk._curvature.sketch import Sketch
-from keras_ctk._data.batch import Batch
 from keras_ctk._linalg.cg import Iterate, conjugate_gradients, row_dots
-from keras_ctk._posterior.covariance import Groups, Solution
+from keras_ctk._posterior.covariance import Solution
 from keras_ctk._posterior.methods.sampled import Sampled, standard_normal
 from keras_ctk._posterior.noise import Scales, first_noise, settle_scales
 from keras_ctk._posterior.prior import Prior
@@ -26,8 +25,6 @@ _SCALE_PROBES = 4
 
 
 class RTO(Sampled):
-    """A `Covariance` that is samples alone."""
-
     name: ClassVar[str] = "rto"
 
     @classmethod
@@ -45,16 +42,6 @@ class RTO(Sampled):
             'the old. Fit with `method="exact"`, `"diagonal"` or `"low_rank"`, or call `fit` on '
             "all of the data."
         )
-
-    def relative_eigenvalues(self) -> None:
-        return None
-
-    def to_arrays(self) -> Groups:
-        return {"posterior": self.tensors()}
-
-    @classmethod
-    def from_arrays(cls, prior_scale: float, groups: Groups, rows: Sequence[Batch]) -> Self:
-        return cls(prior_scale, tf.constant(groups["posterior"]["samples"]))
 
 
 class Sampler:

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import tensorflow as tf
 
 from keras_ctk._base import arguments, seeds
-from keras_ctk._base.types import Nest, Tensor
+from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.batch import Batch
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._likelihoods.classes import narrow_root
+from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.prior import Prior
 
 # The solution, residual, right-hand side, directions and their images, and work space.
@@ -21,10 +22,18 @@ _COPIES = 8
 
 @dataclass(frozen=True, eq=False)
 class Sampled:
-    """The part of a `Covariance` that only needs `samples` of c, (S, P), whose mean is zero."""
+    """The part of a `Covariance` that only needs samples.
+
+    Attributes:
+        samples: Of c, as (S, P). Their true mean is zero.
+        relative: α² times the eigenvalues of the curvature that they were drawn with, if known.
+        rows: If that curvature is a sketch RᵀR, the inputs and cotangents of αR.
+    """
 
     prior_scale: float
     samples: Tensor
+    relative: Any = None
+    rows: Sequence[Batch] = ()
 
     @classmethod
     def check_memory(cls, curvature: Curvature) -> None:
@@ -65,8 +74,17 @@ class Sampled:
     def log_evidence(self, curvature: Curvature, prior: Prior) -> float | None:
         return None
 
-    def stored_rows(self) -> Sequence[Batch]:
-        return ()
+    def relative_eigenvalues(self) -> Array | None:
+        return self.relative
+
+    def to_arrays(self) -> Groups:
+        curvature = {} if self.relative is None else {"stiffness": self.relative}
+        return {"posterior": self.tensors(), "curvature": curvature}
+
+    @classmethod
+    def from_arrays(cls, prior_scale: float, groups: Groups, rows: Sequence[Batch]) -> Self:
+        samples = tf.constant(groups["posterior"]["samples"])
+        return cls(prior_scale, samples, groups["curvature"].get("stiffness"), rows)
 
 
 def standard_normal(curvature: Curvature, dtype: str, count: int | None = None) -> Tensor:
