@@ -5,15 +5,14 @@ fit at α = 1 is compared, on the logits of 1,000 test images, with a solve of t
 a far smaller tolerance. The default fit runs in a new process, whose peak memory is reported.
 """
 
-import multiprocessing
 import resource
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import images
 import keras
 import numpy as np
+from timing import in_new_process
 
 import keras_ctk as ctk
 
@@ -46,11 +45,6 @@ def solve(folder, path, options):
     }
     x_test = images.load(folder, "fashion_mnist", "test")[0][:1000]
     return figures, bayes.function_distribution(x_test, "joint").parameters["root"].numpy()
-
-
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def main():

@@ -13,8 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from networks import perceptron
-from rto_convergence import in_new_process
-from timing import timed
+from timing import in_new_process, timed
 
 import keras_ctk as ctk
 

@@ -1,6 +1,10 @@
-"""Timing two things side by side."""
+"""Timing two things side by side, and measuring memory."""
 
+import multiprocessing
+import re
 import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -36,3 +40,20 @@ def compared(ours, baseline, **more):
         "repeats": [len(later), len(theirs)],
         **more,
     }
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def memory_growth(function):
+    """By how many bytes the process's resident memory rises during the call. Linux only."""
+
+    def status(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = status("VmRSS")
+    function()
+    return status("VmHWM") - before

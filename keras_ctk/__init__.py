@@ -19,6 +19,7 @@ from keras_ctk._curvature.fisher import fisher_diagonal
 from keras_ctk._kernels.matrix import connectivity_kernel, neural_tangent_kernel
 from keras_ctk._kernels.spectrum import Spectrum, kernel_spectrum
 from keras_ctk._linalg.estimate import Estimate
+from keras_ctk._posterior.plan import Plan
 from keras_ctk._posterior.report import Report
 from keras_ctk._sharpness.connectivity import Sharpness, connectivity_sharpness
 from keras_ctk._wrappers.laplace import ConnectivityLaplace, LinearizedLaplace
@@ -33,6 +34,7 @@ __all__ = [
     "ConnectivityLaplace",
     "Estimate",
     "LinearizedLaplace",
+    "Plan",
     "ReliabilityWarning",
     "Report",
     "Sharpness",

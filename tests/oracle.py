@@ -5,6 +5,7 @@ model that ends at the logits and shares its layers.
 """
 
 import numpy as np
+import scipy.linalg
 import scipy.optimize
 import scipy.special
 import tensorflow as tf
@@ -111,3 +112,34 @@ def relative_error(got, want):
     got, want = np.asarray(got, float), np.asarray(want, float)
     assert got.size == want.size, (got.shape, want.shape)
     return np.linalg.norm(got.ravel() - want.ravel()) / np.linalg.norm(want)
+
+
+def separable(squares):
+    """The rᵢcⱼ for which N(0, rᵢcⱼ) is nearest in KL to N(0, squares), by a general optimiser."""
+    rows = len(squares)
+
+    def logs(vector):
+        return vector[:rows, None] + vector[rows:]
+
+    def divergence(vector):
+        ratio = squares * np.exp(-logs(vector))
+        return np.sum(ratio + logs(vector)), np.r_[(1 - ratio).sum(1), (1 - ratio).sum(0)]
+
+    start = np.r_[np.log(squares.mean(1)), np.zeros(squares.shape[1])]
+    return np.exp(logs(scipy.optimize.minimize(divergence, start, jac=True, tol=1e-9).x))
+
+
+def kronecker(g, variables, connectivity=True):
+    """From G over the weights: the prior's deviations, each variable's (L, R), and their G."""
+    deviations, factors, start = [], [], 0
+    for variable in variables:
+        theta = np.asarray(variable, float).reshape(-1, variable.shape[-1])
+        scale = np.sqrt(separable(theta**2)).ravel() if connectivity else np.ones(theta.size)
+        span = slice(start, start := start + theta.size)
+        block = (g[span, span] * scale * scale[:, None]).reshape(theta.shape * 2)
+        (
+            deviations.append(scale),
+            factors.append((np.einsum("ijkj", block), np.einsum("ijil", block))),
+        )
+    blocks = [np.kron(left, right) / (np.trace(left) or 1) for left, right in factors]
+    return np.concatenate(deviations), factors, scipy.linalg.block_diag(*blocks)

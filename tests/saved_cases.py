@@ -66,6 +66,14 @@ def diagonal():
     return problems.fit(bayes, {"v": X}, {"noisy": Y, "yes": Y > 0})
 
 
+def kronecker():
+    """Tuned, and then updated."""
+    bayes = ctk.ConnectivityLaplace(classifier(), method="kronecker", num_samples=4)
+    problems.fit(bayes, X[:24], LABELS[:24], validation_data=(X[24:40], LABELS[24:40]))
+    bayes.update(X[40:], LABELS[40:], verbose=0)
+    return bayes
+
+
 def weight_decay():
     first, last = (
         layers.Dense(n, kernel_regularizer=keras.regularizers.L2(n / 99)) for n in (3, 1)
@@ -100,7 +108,7 @@ def ewc():
 
 CASES = {
     f.__name__: f
-    for f in (exact, rto, low_rank, diagonal, weight_decay, as_layer, connectivity, ewc)
+    for f in (exact, rto, low_rank, diagonal, kronecker, weight_decay, as_layer, connectivity, ewc)
 }
 
 

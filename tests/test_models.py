@@ -55,3 +55,20 @@ def test_rto_matches_a_dense_solve(case, monkeypatch, request):
     for gaussian, (_, jacobian) in zip(gaussians, case.test, strict=True):
         want = jacobian @ samples.T / np.sqrt(4)
         assert oracle.relative_error(gaussian.parameters["root"], want) < 3e-3
+
+
+def test_kronecker_posterior(case):
+    """It is its dense oracle to within its two sampling errors, and near the exact posterior."""
+    bayes = fitted(case, method="kronecker", num_samples=512, jit_compile=False)
+    variables = list({id(v): v for v in case.reader.trainable_weights}.values())
+    theta = np.concatenate([np.ravel(variable) for variable in variables])
+    g = case.curvature(SIGMA)
+    deviations, _, approximate = oracle.kronecker(g / theta / theta[:, None], variables)
+    gaussians = tf.nest.flatten(bayes.function_distribution(case.x_test, "joint"))
+    for gaussian, (_, jacobian) in zip(gaussians, case.test, strict=True):
+        want, exact = (
+            np.einsum("ntkk->", oracle.output_covariance(j, oracle.covariance(matrix, ALPHA)))
+            for j, matrix in ((jacobian * deviations / theta, approximate), (jacobian, g))
+        )
+        assert np.sum(gaussian.variance()) == pytest.approx(want, rel=0.2)
+        assert 0.2 < np.sum(gaussian.variance()) / exact < 5

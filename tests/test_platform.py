@@ -56,6 +56,14 @@ def test_a_repeat_is_seen_through_other_steps():
     assert not never_ends(tf.data.Dataset.zip(hidden, tf.data.Dataset.range(3)))
 
 
+def test_an_aligned_array_becomes_a_tensor_without_a_copy():
+    raw = np.zeros(80, "float32")
+    array = raw[-raw.ctypes.data % 64 // 4 :][:8]
+    tensor = tf.identity(tf.experimental.dlpack.from_dlpack(array.__dlpack__()))
+    array[0] = 1
+    assert float(tensor[0]) == 1
+
+
 def test_noise_is_the_same_under_xla():
     def draw(seed):
         return [
@@ -92,9 +100,11 @@ def test_every_hot_step_lowers_to_xla_from_shapes_alone_and_calls_no_host(monkey
     monkeypatch.setattr(Step, "choose", record)
     trained = problems.classifier()
     ctk.connectivity_sharpness(trained.model, trained.x)
-    for method in ("rto", "exact"):
+    for method in ("rto", "exact", "kronecker"):
         bayes = problems.fit(
-            ctk.ConnectivityLaplace(trained.model, method=method), trained.x, trained.y
+            ctk.ConnectivityLaplace(trained.model, method=method, jit_compile=True),
+            trained.x,
+            trained.y,
         )
         bayes.predict(trained.x, verbose=0)
     compiled = {step: args for step, args in calls.items() if step.jit_compile}

@@ -1,6 +1,7 @@
 """Passes over the held-out examples: the errors of the network, of guessing and of draws."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +17,7 @@ from keras_ctk._jacobian.routes import Point
 from keras_ctk._likelihoods.scores import hard
 from keras_ctk._network.call import half_precision
 from keras_ctk._network.network import arrange
-from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._posterior.predictor import Predictor, Query
 
 _MOST_NUMBERS = 2**22
 
@@ -53,6 +54,7 @@ def count_examples(curvature: Curvature) -> Counts:
 
     wrong = n = 0.0
     answers, single = np.zeros(1), True
+    curvature.monitor.begin_phase("Measuring the network's error")
     batches, size = curvature.batches(), curvature.batch_size
     compiled = curvature.plain_step(step, "count_examples")
     if half:  # This step reads the model's own weights, and so cannot be kept.
@@ -76,9 +78,7 @@ def count_examples(curvature: Curvature) -> Counts:
 def expected_error(curvature: Curvature, predictor: Predictor) -> float:
     """The error of a draw, averaged as the metrics do over draws that all examples share."""
     sums = np.zeros(2)
-    for batch, answer in predictor.stream(
-        "votes", curvature.examples, curvature.settings.batch_size
-    ):
+    for batch, answer in _answers(curvature, predictor, "votes", curvature.settings.batch_size):
         [found] = predictor.scored(curvature.labeller(batch), answer)
         votes = found.parameters["votes"]
         sums += errors.summed_errors(votes, found.y, found.weight, curvature.likelihoods[0].binary)
@@ -97,13 +97,19 @@ def sampled_error(curvature: Curvature, predictor: Predictor, draws: int) -> flo
         curvature.likelihoods[0].binary,
     )
     sums = np.zeros(2)
-    for batch, [found] in predictor.stream("outputs", curvature.examples, curvature.batch_size):
+    for batch, [found] in _answers(curvature, predictor, "outputs", curvature.batch_size):
         labelled = curvature.labeller(batch)
         y, weight = labelled.y[0], labelled.weight[0]
         mean, root = found["mean"].reshape(y.shape), found["root"].reshape(*y.shape, -1)
         votes = _votes(mean, root, draws, binary, rng)
         sums += errors.summed_errors(votes, y, weight * found["mask"].reshape(weight.shape), binary)
     return float(sums[0] / sums[1])
+
+
+def _answers(curvature: Curvature, predictor: Predictor, query: Query, size: int) -> Iterator[Any]:
+    curvature.monitor.begin_phase("Measuring the error of draws")
+    results = predictor.stream(query, curvature.examples, size)
+    return curvature.monitor.track(results, curvature.examples.count)
 
 
 def _votes(mean: Array, root: Array, draws: int, binary: bool, rng: np.random.Generator) -> Array:

@@ -35,7 +35,9 @@ def tighten(
 ) -> tuple[Covariance, Tensor]:
     """The covariance and the mean of the best Q found, whose U is from Laplace's `closed_form`."""
     basis, values = laplace.basis.numpy()[:rank], laplace.eigenvalues[:rank]
+    curvature.monitor.begin_phase("Measuring the margins")
     bound = _Bound(curvature, basis, n, delta)
+    curvature.monitor.begin_phase("Tightening the bound", curvature.settings.max_iterations)
     zero = np.zeros(curvature.linear.size)
 
     def laplace_shares(scale: float) -> Array:
@@ -112,6 +114,7 @@ class _Bound:
         """Its value, and its gradients in μ, log(1 − D) and log α."""
         sums = self._sum(self._gradient_step, mean[None], shares, np.log(scale))
         self._curvature.monitor.on_pass()
+        self._curvature.monitor.on_progress(1.0)
         error, *slopes = (np.squeeze(each.numpy()).astype(np.float64) / self._n for each in sums)
         error = np.clip(error, 1e-9, 1 - 1e-9)
         perturbation = mean @ mean / (2 * scale**2)

@@ -35,6 +35,7 @@ def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> l
     least *= prior_scale is not None and linear.dtype == tf.float32
     small = _MOST_FORMED * least / (prior_scale or 1.0) ** 2
     roots = [GrowingRoot(linear.size, each) for each in small]
+    curvature.monitor.begin_phase("Computing the Jacobian")
     outputs = linear.each_output(curvature.batches())
     results = each(
         curvature.step(step, "rows", key="root"),

@@ -13,14 +13,14 @@ from keras_ctk._jacobian.routes import Point
 
 KINDS = ("true", "exact", "sampled", "empirical")
 # With more outputs than this for an example, one probe each is far cheaper and nearly as good.
-_MOST_EXACT_OUTPUTS = 32
+MOST_EXACT_OUTPUTS = 32
 
 
 def summed_diagonal(curvature: Curvature, noise: Array, kind: str) -> Tensor:
     """Over all examples, as (P,) in float64. For every kind but "empirical" it is diag(G)."""
     linear = curvature.linear
     if kind == "true":
-        few = linear.output_size(curvature.examples.probe.x) <= _MOST_EXACT_OUTPUTS
+        few = linear.output_size(curvature.examples.probe.x) <= MOST_EXACT_OUTPUTS
         kind = "exact" if few else "sampled"
 
     def step(feed: Feed, point: Point, noise: Tensor) -> Tensor:
@@ -35,6 +35,7 @@ def summed_diagonal(curvature: Curvature, noise: Array, kind: str) -> Tensor:
         return tf.cast(linear.squares(point, feed.x, cotangents), tf.float64)
 
     batches = linear.each_output(curvature.batches()) if kind == "exact" else curvature.batches()
+    curvature.monitor.begin_phase("Computing the diagonal")
     rng = seeds.generator(curvature.settings.seed, "fisher")
     compiled = curvature.step(step, "squares", key=("fisher", kind))
     size = curvature.batch_size_for("squares")

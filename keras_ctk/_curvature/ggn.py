@@ -13,6 +13,7 @@ from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._curvature.labelling import Labeller
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.examples import Examples
+from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.recording import Recording
 from keras_ctk._data.run import Feed, each, total
 from keras_ctk._data.step import Step
@@ -22,6 +23,8 @@ from keras_ctk._likelihoods.base import Likelihood
 from keras_ctk._network.network import Forward
 
 DEFAULT_BATCH_SIZE = 512
+USUAL_PASSES = 20
+"""Of an iterative solver."""
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,6 @@ class Settings:
     rtol: float = 1.0
     max_iterations: int = 1
     batch_size: int = DEFAULT_BATCH_SIZE
-
-
-class Monitor:
-    """Counts the passes over the data. A subclass shows progress."""
-
-    passes = 0
-
-    def on_pass(self) -> None:
-        self.passes += 1
-
-    def on_residual(self, residual: float) -> bool:
-        """A solver has made a step. Returns whether it should stop."""
-        return False
 
 
 class Totals(NamedTuple):
@@ -104,14 +94,15 @@ class Curvature:
         monitor: Monitor | None = None,
     ) -> Self:
         """Run the frozen prefix once, if there is one."""
-        linear, features = labeller.linear, None
+        linear, features, monitor = labeller.linear, None, monitor or Monitor()
         if examples.uniform and linear.has_features(examples.probe.x):
             step = linear.plain_step(lambda feed, point: linear.features(point, feed.x), "features")
             most = min(settings.batch_size, 64)
             size = linear.product_batch_size(0, settings.memory_budget, most)
-            found = each(step, examples, size, linear.point)
+            monitor.begin_phase("Running the frozen layers")
+            found = monitor.track(each(step, examples, size, linear.point), examples.count)
             features = Recording(batch._replace(x=x) for batch, x in found)
-        return cls(linear, labeller, examples, settings, monitor or Monitor(), features)
+        return cls(linear, labeller, examples, settings, monitor, features)
 
     @property
     def likelihoods(self) -> Sequence[Likelihood]:
@@ -129,10 +120,16 @@ class Curvature:
         limits = self.settings.memory_budget, self.settings.batch_size, bool(self.features)
         return self.linear.batch_size_for(product, *limits)
 
-    def batches(self) -> Iterator[Batch]:
+    @property
+    def forward_batch_size(self) -> int:
+        limits = self.settings.memory_budget, self.settings.batch_size, bool(self.features)
+        return self.linear.product_batch_size(0, *limits)
+
+    def batches(self, size: int | None = None) -> Iterator[Batch]:
         """One pass over the labelled data, with features for inputs where the network has them."""
         source = self.features() if self.features else self.examples
-        yield from map(self.labeller, rebatch(source, self.batch_size))
+        labelled = map(self.labeller, rebatch(source, size or self.batch_size))
+        yield from self.monitor.track(labelled, self.examples.count)
         self.monitor.on_pass()
 
     def step(self, function: Callable[..., Nest], *uses: str, key: Hashable) -> Step:
@@ -165,6 +162,7 @@ class Curvature:
 
     def label_noise(self, count: int, heads: Array) -> tuple[Tensor, float]:
         """Draws of Jᵀ√w·Bz at σ = 1 from the heads marked True, and the mean of ‖z‖²."""
+        self.monitor.begin_phase("Drawing label noise")
         rng = seeds.generator(self.settings.seed, "label noise", int(heads.argmax()))
         draws, squares = self.sum(self._noise_step, np.zeros(count), heads, rng=rng)
         return draws, float(squares)
@@ -208,9 +206,10 @@ class Curvature:
                 sums.append([tf.reduce_sum(part) for part in parts])
             return tf.transpose(sums)
 
-        totals = Totals(
-            *self.sum(self.plain_step(step, "totals"), np.ones(len(self.likelihoods))).numpy()
-        )
+        self.monitor.begin_phase("Checking the outputs")
+        size, given = self.forward_batch_size, (self.linear.point, np.ones(len(self.likelihoods)))
+        sums = total(self.plain_step(step, "totals"), self.batches(size), size, *given)
+        totals = Totals(*sums.numpy())
         if not np.isfinite(totals.loss).all():
             raise ValueError(
                 "The model's outputs are NaN or infinite on some examples. Check that the inputs "

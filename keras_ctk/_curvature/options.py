@@ -1,5 +1,6 @@
 """From a model, data and the arguments that all entry points share, to a `Curvature`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE, Curvature, Settings
 from keras_ctk._curvature.labelling import Labeller, compiled_losses, for_each_head, labels_by_head
 from keras_ctk._data.batch import Batch, absent
 from keras_ctk._data.examples import open_examples
+from keras_ctk._data.monitor import Monitor
 from keras_ctk._jacobian.cache import structure_of
 from keras_ctk._jacobian.linearisation import Linearisation, Space
 from keras_ctk._likelihoods import choice
@@ -50,12 +52,16 @@ class CurvatureOptions:
         space: Space,
         compiled: keras.Model | None = None,
         wrapper: keras.Model | None = None,
+        monitor: Monitor | None = None,
+        check: bool = True,
     ) -> tuple[Linearisation, list[Likelihood]]:
         """Choose the likelihoods, and linearise the model where they read it.
 
         `compiled` is the model that holds the loss, if that is another; `wrapper` is the one that
-        is being fitted.
+        is being fitted. Without `check` the self-checks are left for later.
         """
+        monitor = monitor or Monitor()
+        monitor.begin_phase("Checking the model")
         structure = structure_of(model, probe.x)
         unlabelled = [None] * len(structure.heads)
         labels = unlabelled if absent(probe.y) else labels_by_head(probe, structure.heads)
@@ -64,6 +70,9 @@ class CurvatureOptions:
         losses = compiled_losses(model if compiled is None else compiled, heads)
         choose = partial(choice.choose_likelihood, raw=self.outputs == "raw")
         likelihoods = list(map(choose, heads, given, losses, labels))
+        outputs = sum(math.prod(head.shape) for head in heads)
+        likelihoods = [e.sized_for(outputs, structure.flow.multiplications) for e in likelihoods]
+        monitor.on_progress(0.3)
         linear = Linearisation(
             structure,
             probe.x,
@@ -75,8 +84,11 @@ class CurvatureOptions:
             space=space,
             jit_compile=self.jit_compile,
             wrapper=wrapper,
+            trusted=None if check else {},
         )
-        linear.warn_if_flat()
+        monitor.on_progress(0.95)
+        if check:
+            linear.warn_if_flat()
         return linear, likelihoods
 
     def settings(

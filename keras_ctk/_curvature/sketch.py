@@ -1,6 +1,7 @@
 """A low-rank approximation of G: RTO's preconditioner, and the whole of `method="low_rank"`."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -116,7 +117,8 @@ class Sketch:
         edges = itertools.pairwise(np.cumsum([0, *(group.size for group in groups)]))
         spans = [slice(*edge) for edge in edges]
         held: dict[int, Tensor] = {}
-        start = 0
+        start, monitor = 0, self._curvature.monitor
+        monitor.begin_phase("Factorising the sketch", math.ceil(count / room))
         while start < len(groups):
             held.clear()
             for i in range(start, len(groups)):
@@ -125,6 +127,7 @@ class Sketch:
                     held[i] = block
                 for j, other in held.items():
                     gram[spans[i], spans[j]] = tf.matmul(block, other, transpose_b=True)
+                monitor.on_progress(((i + 1 - start) / (len(groups) - start)) ** 2)
             start += len(held)
         blocks = list(held.values())
         operators = (

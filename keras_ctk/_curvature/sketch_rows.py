@@ -32,6 +32,7 @@ class Rows(NamedTuple):
 
 def choose_rows(curvature: Curvature, noise: Array, count: int) -> Rows:
     rng = seeds.generator(curvature.settings.seed, "sketch")
+    curvature.monitor.begin_phase("Sampling the curvature")
     kept, threshold = _sample_examples(curvature, noise, count, rng)
     if not kept:
         raise ValueError(

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Array
-from keras_ctk._curvature.ggn import Curvature, check_finite
+from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature, check_finite
 from keras_ctk._linalg.lanczos import Quadrature, block_lanczos
 
 _WORK_SPACE = 6
@@ -38,6 +38,7 @@ def quadrature(
     def product(vectors: Array) -> Array:
         return curvature.product(tf.constant(vectors), noise)[0].numpy()
 
+    curvature.monitor.begin_phase("Estimating the spectrum", min(most, USUAL_PASSES))
     for steps, found in enumerate(block_lanczos(product, start), 1):
         if enough(found) or steps >= most:
             return found, enough(found) or not found.errors.any()

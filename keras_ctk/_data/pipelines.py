@@ -20,6 +20,16 @@ class Expected:
     def count(self) -> int | None:
         return None if self.shapes is None else len(self.shapes)
 
+    def accepts(self, x: Any) -> bool:
+        """Whether the model declares numeric inputs of these shapes."""
+        leaves = tf.nest.flatten(x)
+        if not self.names or len(leaves) != self.count:
+            return False
+        return all(
+            leaf.dtype.kind != "O" and tf.TensorShape(shape[1:]).is_compatible_with(leaf.shape[1:])
+            for leaf, shape in zip(leaves, self.shapes or (), strict=True)
+        )
+
 
 def as_keras_batches(dataset: tf.data.Dataset, expected: Expected) -> tf.data.Dataset:
     """A dataset of batched `x` or `(x, y[, weight])`, also from what `tfds.load` returns."""

@@ -24,11 +24,13 @@ class Source:
         read: Starts a pass.
         arrays: All of the data, if it is in memory.
         repeatable: False if a second pass is known to be impossible or different.
+        num_batches: How many `read` yields, if that is known.
     """
 
     read: Callable[[], Iterator[Batch]]
     arrays: Batch | None = None
     repeatable: bool = True
+    num_batches: int | None = None
 
 
 def open_source(
@@ -68,7 +70,8 @@ def open_source(
         batches = (as_batch(x, y, weight, expected.count) for x, y, weight in parts)
         return (batch for batch in batches if batch.size)
 
-    return Source(read, repeatable=steps is None and not isinstance(x, Iterator))
+    repeatable = steps is None and not isinstance(x, Iterator)
+    return Source(read, None, repeatable, steps or _num_batches(x, expected))
 
 
 def from_arrays(arrays: Batch) -> Source:
@@ -91,6 +94,12 @@ def _stream(x: Any, expected: pipelines.Expected) -> Callable[[], Iterable[Any]]
             '`tfds.load(name, split="train")`, or join them with `tf.data.Dataset.zip`.'
         )
     return None
+
+
+def _num_batches(x: Any, expected: pipelines.Expected) -> int | None:
+    if isinstance(x, tf.data.Dataset):
+        return max(int(pipelines.as_keras_batches(x, expected).cardinality()), 0) or None
+    return getattr(x, "num_batches", None)
 
 
 def _holds_dataset(part: Any) -> bool:

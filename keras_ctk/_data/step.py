@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import JitCompile, Nest, Tensor
+from keras_ctk._data.batch import example_shapes
 from keras_ctk._data.replicas import Replicas
 from keras_ctk._data.traced import Graphs, Traced
 
@@ -36,7 +37,9 @@ class Step:
 
     XLA compiles anew for each shape, and on a CPU has been seen to get some shapes silently wrong.
     So its first result for each shape is compared with the plain graph's. With `jit_compile="auto"`
-    the graph takes over if they differ, if XLA refuses, and for new shapes after the first few.
+    the graph takes over if they differ or if XLA refuses. It also takes the batch sizes after the
+    first few, and examples of any shape but the first, so that sequences of many lengths do not
+    compile once for each.
 
     Attributes:
         jit_compile: As given, until XLA has failed; then False.
@@ -56,6 +59,7 @@ class Step:
         self._compiled = Traced(self._graph, xla=True, graphs=shared.xla_graphs, fixed_after=1)
         self._failures = shared.failures
         self._shapes: set[Any] = set()
+        self._example_shapes: Any = None
 
     def __call__(self, *args: Nest) -> Nest:
         return self.choose(*args)(*args)
@@ -66,6 +70,7 @@ class Step:
         if shapes in self._shapes:
             return self._compiled
         room = len(self._shapes) < _MOST_COMPILED_SHAPES
+        room &= self._example_shapes in (None, example_shapes(args[0]))
         if self.jit_compile is True or (self.jit_compile and room):
             if shapes not in self._failures:
                 failure = self._try_xla(args)
@@ -74,6 +79,7 @@ class Step:
                 self._failures[shapes] = failure
             if not self._failures[shapes]:
                 self._shapes.add(shapes)
+                self._example_shapes = example_shapes(args[0])
                 return self._compiled
             if self.jit_compile is True:
                 raise xla_refused(self._failures[shapes])

@@ -122,7 +122,7 @@ def typical_size(network: Network, values: list[Tensor]) -> Array:
 
 def move(network: Network, values: list[Tensor], step: Array) -> list[Tensor]:
     """The values with `step`, of length P, added to the chosen ones."""
-    parts = zip(network.chosen(values), network.split(tf.constant(step)), strict=True)
+    parts = zip(network.chosen(values), network.split(tf.convert_to_tensor(step)), strict=True)
     return network.replace(values, [value + part for value, part in parts])
 
 

@@ -20,10 +20,16 @@ from keras_ctk._data.step import Compiled, Step
 from keras_ctk._data.traced import Traced
 from keras_ctk._jacobian.cache import structure_of, traces_of
 from keras_ctk._jacobian.checks import move, typical_size
+from keras_ctk._jacobian.forward_difference import forward_differences
 from keras_ctk._jacobian.products import Products, Traces
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._network.features import are_features
-from keras_ctk._network.model_structure import ModelStructure, plain_outputs, same_outputs
+from keras_ctk._network.model_structure import (
+    ModelStructure,
+    expected_inputs,
+    plain_outputs,
+    same_outputs,
+)
 from keras_ctk._network.network import Forward, Network, Reading, check_logits
 from keras_ctk._network.subset import Subset, resolve_subset
 
@@ -94,10 +100,13 @@ class Linearisation:
         self.factors: list[float] | None = None
         shallow = set(indices) <= structure.last_layers() < structure.flow.reaching
         self.dense_uses = "jvp" if shallow and self.size <= _MOST_COLUMNS else "rows"
+        self._difference_step = 0.0
         self._steps: list[Step] = []
         self._reference_inputs = tf.nest.map_structure(lambda leaf: leaf[:8], x)
         self._reference_outputs = plain_outputs(structure.pure, values, self._reference_inputs)
-        self._output_shapes: dict[Any, list[tuple[int, ...]]] = {}
+        self._output_shapes = {
+            example_shapes(structure.example): [h.shape for h in structure.heads]
+        }
 
     def now(self) -> Self:
         """The same linearisation at the model's present weights."""
@@ -110,6 +119,17 @@ class Linearisation:
     def scaled_by_variable(self, factors: list[float]) -> Self:
         sizes = [math.prod(variable.shape) for variable in self.network.variables]
         return self.scaled(np.repeat(factors, sizes))._with(factors=factors)
+
+    def with_scale(self, scale: Tensor) -> Self:
+        """With J = ∂f/∂θ·diag(`scale`)."""
+        return self._with(point=self.point._replace(scale=tf.cast(scale, self.dtype)))
+
+    def for_few_passes(self) -> Self:
+        return self._with(products=self.products.for_few_passes())
+
+    def by_differences(self, step: float) -> Self:
+        """With `jvp` as a forward difference of this step."""
+        return self._with(_difference_step=step)
 
     def checked_on(self, x: Nest) -> Self:
         """With these inputs for the self-checks that have not been run yet."""
@@ -133,6 +153,8 @@ class Linearisation:
         return self.products.forward(point.values, x)
 
     def jvp(self, point: Point, x: Nest, vectors: Tensor) -> list[Tensor]:
+        if self._difference_step:
+            return forward_differences(self.products, point, x, vectors, self._difference_step)
         return self.products.route("jvp").function(point, x, tf.cast(vectors, self.dtype))
 
     def vjp(self, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
@@ -203,8 +225,12 @@ class Linearisation:
         layout = example_shapes(x)
         if layout not in self._output_shapes:
             first = tf.nest.map_structure(lambda leaf: leaf[:1], x)
-            outputs = plain_outputs(self.structure.pure, self.point.values, first)
-            self._output_shapes[layout] = [output.shape[1:] for output in outputs]
+            # An untraced call words the error, and takes long for each length of a sequence.
+            if expected_inputs(self.model).accepts(first):
+                outputs = self.forward(self.point, first).native
+            else:
+                outputs = plain_outputs(self.structure.pure, self.point.values, first)
+            self._output_shapes[layout] = [tuple(output.shape[1:]) for output in outputs]
         return self._output_shapes[layout]
 
     def output_size(self, x: Nest) -> int:

@@ -1,6 +1,7 @@
 """A network's Jacobian products, each by the first route that passes the self-checks."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_ctk._base.devices import has_gpu
 from keras_ctk._base.types import JitCompile, Nest, Tensor
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.step import XLA_ERRORS, Compiled, xla_refused
@@ -37,7 +39,7 @@ class Traces:
     Attributes:
         broken: Why a route, by product, name and use of XLA, could not be run at all.
         steps: What has been compiled of each kind of step.
-        checked: The routes chosen at the weights and inputs that were last checked.
+        checked: For the weights and inputs that were last checked, the routes chosen in each mode.
     """
 
     def __init__(self, network: Network) -> None:
@@ -52,7 +54,7 @@ class Traces:
         self.compiled = {key: Traced(route, xla=True) for key, route in self.routes.items()}
         self.broken: dict[tuple[str, str, bool], str] = {}
         self.steps: dict[Any, Compiled] = {}
-        self.checked: dict[Any, dict[str, Chosen | str]] = {}
+        self.checked: dict[int, dict[JitCompile, dict[str, Chosen | str]]] = {}
         self._prefix: list[FrozenPrefix | None] = []
 
     def prefix(self, values: list[Tensor]) -> FrozenPrefix | None:
@@ -64,8 +66,9 @@ class Products:
     """The routes that pass the self-checks at the given weights.
 
     `jit_compile="auto"` means XLA on a GPU, and on a CPU unless the model has convolutions, whose
-    gradients XLA computes several times slower there. `trusted` is what `passed` gave for the same
-    weights; other routes are then checked only when they are needed.
+    gradients XLA computes several times slower there, or loops, which it mostly refuses after long
+    tries. `trusted` is what `passed` gave for the same weights; other routes are then checked only
+    when they are needed.
     """
 
     def __init__(
@@ -76,37 +79,49 @@ class Products:
         x: Nest,
         trusted: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
-        self._traces, self.network, self.forward = traces, traces.network, traces.forward
+        self._traces, self.network = traces, traces.network
+        self.forward, self.reverse = traces.forward, traces.reverse
         self._strings = any(leaf.dtype.kind == "O" for leaf in tf.nest.flatten(x))
-        slow = self.network.structure.flow.convolutions and not tf.config.list_logical_devices(
-            "GPU"
-        )
+        flow = self.network.structure.flow
+        slow = (flow.convolutions or flow.loops) and not has_gpu()
         self.jit_compile = (
             False if jit_compile == "auto" and (slow or self._strings) else jit_compile
         )
         self._values, self._x = values, x
         self._reference: Reference | None = None
+        self._modes: dict[JitCompile, dict[str, Chosen | str]] = {}
         self._chosen: dict[str, Chosen | str] = {
             product: Chosen(name, traces.routes[product, name], xla)
             for product, (name, xla) in (trusted or {}).items()
             if (product, name) in traces.routes
         }
         if trusted is None:
-            state = digest([values, x]), jit_compile
+            state = digest([values, x])
             if state not in traces.checked:
                 self.check_model()
                 traces.checked = {state: {}}
-            self._chosen = traces.checked[state]
+            self._modes = traces.checked[state]
+            self._chosen = self._modes.setdefault(self.jit_compile, {})
 
     @property
     def xla_for_vectors(self) -> bool:
         """Whether to compile plain algebra on vectors too, which on a CPU gains nothing."""
-        gpu = bool(tf.config.list_logical_devices("GPU"))
-        return self.jit_compile is True or (bool(self.jit_compile) and gpu)
+        return self.jit_compile is True or (bool(self.jit_compile) and has_gpu())
+
+    def for_few_passes(self) -> "Products":
+        """Without the XLA that "auto" would use on a CPU, where compiling would take longer."""
+        if self.xla_for_vectors or not self.jit_compile:
+            return self
+        plain = copy.copy(self)
+        plain.jit_compile, plain._chosen = False, self._modes.setdefault(False, {})
+        for product, route in self._chosen.items():
+            if isinstance(route, Chosen) and not route.xla:
+                plain._chosen.setdefault(product, route)
+        return plain
 
     def check_model(self) -> Reference:
         """Refuse a model that is no function or has a wrong derivative. It runs only once."""
-        given = self.network, self.forward, self._traces.reverse, self._values, self._x
+        given = self.network, self.forward, self.reverse, self._values, self._x
         self._reference = self._reference or Reference(*given)
         return self._reference
 
@@ -137,7 +152,9 @@ class Products:
         """The first route that passes, or why the last one failed."""
         failure = ""
         modes = (True, False) if self.jit_compile == "auto" else (bool(self.jit_compile),)
-        for name in ROUTES[product]:
+        # Keras's recurrent layers have no forward mode, and trying it takes seconds.
+        loops = self.network.structure.flow.loops
+        for name in sorted(ROUTES[product], key=lambda name: loops and "forward mode" in name):
             if self._strings and name == "vectorised" and product not in ("jvp", "vjp"):
                 continue  # It would pass here, and fail once two strings differ in length.
             for xla in modes:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
-from keras_ctk._network.network import Network
+from keras_ctk._network.network import Forward, Network
 
 
 class Point(NamedTuple):
@@ -41,13 +41,22 @@ def pull_back(network: Network, point: Point, x: Nest, cotangents: list[Tensor])
     return list(map(tf.multiply, gradients, network.split(point.scale)))
 
 
-def _gradients(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> list[Tensor]:
+def gradients_of(
+    network: Network, point: Point, x: Nest, cotangents: Callable[[Forward], list[Tensor]]
+) -> list[Tensor]:
+    """In the weights themselves, for cotangents that are made from the same forward pass."""
     weights = [tf.identity(value) for value in network.chosen(point.values)]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(weights)
-        outputs = network(network.replace(point.values, weights), x).outputs
-        total = sum(tf.reduce_sum(f * u) for f, u in zip(outputs, cotangents, strict=True))
+        forward = network(network.replace(point.values, weights), x)
+        with tape.stop_recording():
+            given = cotangents(forward)
+        total = sum(tf.reduce_sum(f * u) for f, u in zip(forward.outputs, given, strict=True))
     return _dense(tape.gradient(total, weights), weights)
+
+
+def _gradients(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> list[Tensor]:
+    return gradients_of(network, point, x, lambda _: cotangents)
 
 
 def _flat_pull_back(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:

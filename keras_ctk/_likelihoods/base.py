@@ -2,12 +2,15 @@
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
+
+DRAWS = 512
+FEWEST_DRAWS = 64
 
 
 class Calibration(NamedTuple):
@@ -29,6 +32,7 @@ class Likelihood(abc.ABC):
     Attributes:
         ignore_class: A label that marks a position as having none.
         coordinates: If f is not the model's output itself, the map from that to f.
+        draws: For a classifier, how many points its probabilities are averaged over.
     """
 
     name: ClassVar[str]
@@ -44,6 +48,7 @@ class Likelihood(abc.ABC):
 
     ignore_class: int | None = None
     coordinates: Callable[[Tensor], Tensor] | None = None
+    draws: int = DRAWS
 
     @property
     def reads_logits(self) -> bool:
@@ -54,7 +59,13 @@ class Likelihood(abc.ABC):
         return cls(**config)
 
     def get_config(self) -> dict[str, Any]:
-        return {"ignore_class": self.ignore_class}
+        return {"ignore_class": self.ignore_class, "draws": self.draws}
+
+    def sized_for(self, outputs: int, multiplications: float) -> Self:
+        """With few enough draws that averaging costs less than a network of this size."""
+        affordable = int(max(3 * DRAWS, multiplications / 64) / outputs) or 1
+        draws = min(max(1 << (affordable.bit_length() - 1), FEWEST_DRAWS), DRAWS)
+        return replace(self, draws=draws) if self.classifies else self
 
     def why_unsuited(self, width: int, classes_last: bool) -> str | None:
         """Why it cannot describe an output of this many units, and the way out."""

@@ -1,7 +1,6 @@
 """What the likelihoods over K exclusive classes share: their labels and their predictions."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,14 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods import labels
-from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._likelihoods.base import DRAWS, Calibration, Likelihood
 from keras_ctk._likelihoods.distributions import (
     CategoricalPrediction,
     PositionsPrediction,
     per_example,
 )
 
-DRAWS = 512
+_LEAST = 1e-33
 
 
 class OverClasses(Likelihood):
@@ -41,25 +40,33 @@ class OverClasses(Likelihood):
     def temperature(self, calibration: Calibration) -> Tensor:
         return calibration.temperature
 
-    def _logits(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
-        """(B, T, K, DRAWS)."""
+    def _logits(self, mean: Tensor, root: Tensor, calibration: Calibration, draws: int) -> Tensor:
+        """(K, B, T, draws). Reductions over a short axis are fastest when it comes first."""
         dtype = mean.dtype
         root = narrow_root(root - tf.reduce_mean(root, -2, keepdims=True))
         gain = 1 / self.temperature(calibration)
         centre = mean * tf.cast(gain, dtype) + tf.cast(calibration.bias, dtype)
         root = tf.cast(root, dtype) * tf.cast(calibration.spread * gain, dtype)
-        draws = tf.constant(_draws(root.shape[-1]), dtype)
-        return centre[..., None] + tf.einsum("btkr,rd->btkd", root, draws)
+        points = np.vstack([np.ones(draws), _draws(root.shape[-1], draws)])
+        columns = tf.transpose(tf.concat([centre[..., None], root], -1), [2, 0, 1, 3])
+        return tf.einsum("kbtr,rd->kbtd", columns, tf.constant(points, dtype))
 
     def votes(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
-        chosen = tf.argmax(self._logits(mean, root, calibration), -2)
+        chosen = tf.argmax(self._logits(mean, root, calibration, DRAWS), 0)
         return tf.reduce_mean(tf.one_hot(chosen, mean.shape[-1], dtype=mean.dtype), -2)
 
     def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
-        logits = self._logits(mean, root, calibration)
-        each = logits - tf.reduce_logsumexp(logits, -2, keepdims=True)
-        log_probs = tf.reduce_logsumexp(each, -1) - math.log(DRAWS)
-        aleatoric = -tf.reduce_mean(tf.reduce_sum(tf.exp(each) * each, -2), -1, keepdims=True)
+        logits = self._logits(mean, root, calibration, self.draws)
+        logits -= tf.stop_gradient(tf.reduce_max(logits, 0))
+        weights = tf.exp(logits)
+        sums = tf.reduce_sum(weights, 0)
+        log_sums, each = tf.math.log(sums), weights * (1 / sums)
+        probs = tf.reduce_mean(each, -1)
+        # Where the mean underflows, the mean of the logarithms is a lower bound that does not.
+        bound = tf.reduce_mean(logits, -1) - tf.reduce_mean(log_sums, -1)
+        log_probs = tf.math.log(tf.maximum(probs, _LEAST))
+        log_probs = tf.transpose(tf.where(probs > _LEAST, log_probs, bound), [1, 2, 0])
+        aleatoric = tf.reduce_mean(log_sums - tf.reduce_sum(each * logits, 0), -1, keepdims=True)
         total = -tf.reduce_sum(tf.exp(log_probs) * log_probs, -1, keepdims=True)
         return {
             "prediction": tf.exp(log_probs),
@@ -91,9 +98,10 @@ def narrow_root(root: Tensor) -> Tensor:
 
 
 @functools.cache
-def _draws(dimensions: int) -> Array:
-    """Standard normal points, (dimensions, DRAWS), more evenly spread than random ones."""
-    uniform = scipy.stats.qmc.Sobol(dimensions, rng=0).random(DRAWS)
-    points = scipy.special.ndtri(uniform).T
+def _draws(dimensions: int, count: int) -> Array:
+    """Standard normal points, (dimensions, count), more evenly spread than random ones."""
+    points = scipy.special.ndtri(scipy.stats.qmc.Sobol(dimensions, rng=0).random(count)).T
     points -= points.mean(1, keepdims=True)
+    if 2 * dimensions <= count < DRAWS:  # So few are visibly correlated.
+        return np.asarray(np.linalg.solve(np.linalg.cholesky(points @ points.T / count), points))
     return np.asarray(points / points.std(1, keepdims=True))

@@ -52,12 +52,12 @@ def unfamiliar_auroc(
 
 def _posterior_scores(model: Any, x: Any, score: str, batch_size: int | None) -> list[Any]:
     if score == "variance":
-        gaussians = model.function_distribution(x, batch_size=batch_size)
+        gaussians = model.function_distribution(x, batch_size=batch_size, verbose=0)
         return [gaussian.variance() for gaussian in tf.nest.flatten(gaussians)]
     if score == "entropy":
-        distributions = model.predict_distribution(x, batch_size=batch_size)
+        distributions = model.predict_distribution(x, batch_size=batch_size, verbose=0)
         return [distribution.entropy() for distribution in tf.nest.flatten(distributions)]
-    splits = tf.nest.flatten(model.uncertainty(x, batch_size=batch_size))
+    splits = tf.nest.flatten(model.uncertainty(x, batch_size=batch_size, verbose=0))
     pairs = zip(model._fitted().predictor.likelihoods, splits, strict=True)
     return [each.mutual_information(split.aleatoric, split.epistemic) for each, split in pairs]
 

@@ -10,6 +10,7 @@ from keras_ctk._base.types import Tensor
 
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _LOOP_OPS = ("While", "StatelessWhile")
+_LOOP_BODY = 200
 
 
 class _Origin(NamedTuple):
@@ -33,6 +34,7 @@ class Flow:
         loops: Whether there are any, as in a recurrent layer.
         multiplications: A rough count for one example.
         activations: A rough count of the numbers computed for one example.
+        operations: How many the graph has, which is what tracing costs.
     """
 
     reaching: frozenset[int]
@@ -42,6 +44,7 @@ class Flow:
     loops: bool
     multiplications: float
     activations: float
+    operations: int
 
 
 def read_flow(
@@ -77,6 +80,7 @@ def read_flow(
         any(op.type in _LOOP_OPS for op in graph.get_operations()),
         multiplications / count,
         (activations + sum(map(_size, inputs))) / count,
+        sum(_LOOP_BODY if op.type in _LOOP_OPS else 1 for op in graph.get_operations()),
     )
 
 

@@ -1,6 +1,8 @@
 """Fitting one head's `Calibration` to recorded validation outputs."""
 
-from typing import NamedTuple
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -11,14 +13,16 @@ from keras_ctk._base.types import Array, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Settings
 from keras_ctk._data.batch import Batch
+from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.run import Feed, batch_size_within, total
 from keras_ctk._data.step import Step
-from keras_ctk._likelihoods.base import Calibration, Likelihood
-from keras_ctk._likelihoods.classes import DRAWS
+from keras_ctk._likelihoods.base import FEWEST_DRAWS, Calibration, Likelihood
 from keras_ctk._likelihoods.scores import top_label
 
 # In the logarithm of a scale, relative to its default. At −12 a spread has no effect left.
 LOG_LIMIT = 12.0
+_MOST_NUMBERS = 2**21
+"""Past so many logits, the search uses the fewest draws. Its result is judged with all."""
 
 
 class CalibrationFit(NamedTuple):
@@ -26,23 +30,28 @@ class CalibrationFit(NamedTuple):
     calibration: Calibration
 
 
+@functools.lru_cache(16)
+def _loss_step(likelihood: Likelihood, shapes: Any) -> Step:
+    """Rows of other `shapes` get a trace of their own, since the likelihood must know them."""
+
+    def step(feed: Feed, calibration: Calibration) -> tuple[Tensor, list[Tensor]]:
+        with tf.GradientTape() as tape:
+            tape.watch(calibration)
+            found = likelihood.predictive(feed.x[0], feed.x[1], calibration)
+            found = {name: tf.cast(tensor, tf.float64) for name, tensor in found.items()}
+            terms = likelihood.predictive_loss(found, tf.cast(feed.y, tf.float64))
+            weight = tf.cast(feed.weight, tf.float64) * tf.cast(feed.real, tf.float64)
+            loss = tf.reduce_sum(weight * tf.reduce_sum(terms, [1, 2]))
+        return loss, tape.gradient(loss, list(calibration), unconnected_gradients="zero")
+
+    return Step(step, False)
+
+
 class HeadTuner:
     """Minimises one head's summed negative log-likelihood over parts of its calibration."""
 
-    def __init__(self, likelihood: Likelihood, settings: Settings) -> None:
-        self.likelihood, self._budget = likelihood, settings.memory_budget
-
-        def step(feed: Feed, calibration: Calibration) -> tuple[Tensor, list[Tensor]]:
-            with tf.GradientTape() as tape:
-                tape.watch(calibration)
-                found = likelihood.predictive(feed.x[0], feed.x[1], calibration)
-                found = {name: tf.cast(tensor, tf.float64) for name, tensor in found.items()}
-                terms = likelihood.predictive_loss(found, tf.cast(feed.y, tf.float64))
-                weight = tf.cast(feed.weight, tf.float64) * tf.cast(feed.real, tf.float64)
-                loss = tf.reduce_sum(weight * tf.reduce_sum(terms, [1, 2]))
-            return loss, tape.gradient(loss, list(calibration), unconnected_gradients="zero")
-
-        self._step = Step(step, False)
+    def __init__(self, likelihood: Likelihood, settings: Settings, monitor: Monitor) -> None:
+        self.likelihood, self._budget, self._monitor = likelihood, settings.memory_budget, monitor
 
     def best(self, rows: Batch, start: Calibration, names: list[str]) -> CalibrationFit:
         fit = self._minimise(rows, start, names)
@@ -84,8 +93,9 @@ class HeadTuner:
         width, count = rows.y.shape[-1], float(rows.weight.sum(dtype=np.float64))
         per_unit = list(map(self.likelihood.tuned_parameters(width).get, names))
         edges = np.cumsum([0, *(width if each else 1 for each in per_unit)])
-        per_row = 64 * width * (DRAWS if self.likelihood.classifies else rows.x[1].shape[-1])
-        size = batch_size_within(min(self._budget / 8, 2**27), per_row, 2**16)
+        exact = searching = self.likelihood
+        if exact.classifies and rows.y.size * exact.draws > _MOST_NUMBERS:
+            searching = replace(exact, draws=FEWEST_DRAWS)
 
         def calibration_at(vector: Array) -> Calibration:
             changed = {}
@@ -95,17 +105,25 @@ class HeadTuner:
                 changed[name] = value + part if name == "bias" else value * np.exp(part)
             return start._replace(**changed)
 
-        def objective(vector: Array) -> tuple[float, Array]:
+        def objective(vector: Array, likelihood: Likelihood = searching) -> tuple[float, Array]:
             calibration = calibration_at(vector)
-            loss, slopes = total(self._step, [rows], size, calibration)
+            columns = likelihood.draws if likelihood.classifies else rows.x[1].shape[-1]
+            size = batch_size_within(min(self._budget / 8, 2**26), 64 * width * columns, 2**16)
+            step = _loss_step(likelihood, rows.layout)
+            loss, slopes = total(step, [rows], size, calibration)
+            self._monitor.on_progress(1.0)
             slope = Calibration(*slopes)._asdict()
             chained = [slope[n] * (1 if n == "bias" else getattr(calibration, n)) for n in names]
             return float(loss) / count, np.hstack([[], *chained]) / count
 
         if not names:
-            return CalibrationFit(objective(np.zeros(0))[0] * count, start)
+            return CalibrationFit(objective(np.zeros(0), exact)[0] * count, start)
         bounds = [(-LOG_LIMIT, LOG_LIMIT)] * edges[-1]
         found = scipy.optimize.minimize(
             objective, np.zeros(edges[-1]), jac=True, bounds=bounds, options={"ftol": 1e-7}
         )
-        return CalibrationFit(found.fun * count, calibration_at(found.x))
+        if searching == exact:
+            return CalibrationFit(found.fun * count, calibration_at(found.x))
+        ends = [(objective(each, exact)[0] * count, each) for each in (found.x, 0 * found.x)]
+        loss, best = min(ends, key=lambda end: end[0])
+        return CalibrationFit(loss, calibration_at(best))

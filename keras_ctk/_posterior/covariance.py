@@ -11,6 +11,7 @@ from keras_ctk._data.batch import Batch
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._linalg.cg import Operator
+from keras_ctk._posterior.cost import Cost
 from keras_ctk._posterior.noise import Scales
 from keras_ctk._posterior.prior import Prior
 
@@ -21,6 +22,8 @@ class Covariance(Protocol):
     """Σ = (I/α² + G)⁻¹, or the approximation of it that `method=name` gives. It is immutable."""
 
     name: ClassVar[str]
+    repays_compiling: ClassVar[bool]
+    """Whether on a CPU it runs its steps often enough for XLA to save time."""
 
     @property
     def prior_scale(self) -> float: ...
@@ -28,6 +31,10 @@ class Covariance(Protocol):
     @property
     def num_samples(self) -> int:
         """R, if its roots are images of samples. Otherwise 0, and R is the number of weights."""
+
+    @classmethod
+    def cost(cls, curvature: Curvature, solves_scales: bool) -> Cost:
+        """From sizes alone. `solves_scales` says whether σ or α comes from the training data."""
 
     @classmethod
     def check_memory(cls, curvature: Curvature) -> None:
@@ -41,6 +48,9 @@ class Covariance(Protocol):
 
     def rescaled(self, prior: float, noise: float) -> Self:
         """With α and every σ multiplied by these, which are equal if there are no `root_scales`."""
+
+    def linearisation(self, linear: Linearisation) -> Linearisation:
+        """The model's, in the coordinates c that this covariance and its prior are over."""
 
     def tensors(self) -> dict[str, Tensor]:
         """The state that the roots take, so that their traces serve any posterior of the kind."""

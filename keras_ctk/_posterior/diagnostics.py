@@ -6,7 +6,7 @@ from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._likelihoods.scores import top_label
 from keras_ctk._posterior.noise import Scales
-from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._posterior.predictor import Predictor, concatenate
 
 _CONFIDENCE_GAP = 0.2
 _VARIANCE_RATIO = 10
@@ -51,7 +51,11 @@ def warn_about_noise(curvature: Curvature, scales: Scales) -> None:
 def warn_if_underconfident(curvature: Curvature, predictor: Predictor) -> None:
     """Judge from the few training examples that the self-checks use."""
     probe = curvature.examples.probe
-    answer = predictor("predictive", probe.x, curvature.settings.batch_size)
+    size = curvature.settings.batch_size
+    if predictor.difference_step:  # The differentiable path would trace forward mode for this.
+        answer = concatenate([each for _, each in predictor.stream("predictive", [probe], size)])
+    else:
+        answer = predictor("predictive", probe.x, size)
     for likelihood, found, y, weight in predictor.scored(curvature.labeller(probe), answer):
         counted = weight[..., 0] > 0
         if counted.sum() < 8:

@@ -9,8 +9,10 @@ from keras_ctk._base.types import Array, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.examples import Examples
+from keras_ctk._jacobian import forward_difference
+from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._likelihoods.base import Calibration
-from keras_ctk._posterior.covariance import Solution
+from keras_ctk._posterior.covariance import Covariance, Solution
 from keras_ctk._posterior.diagnostics import warn_if_unsettled
 from keras_ctk._posterior.divergence import Divergence, divergence
 from keras_ctk._posterior.mean_shift import find_mode
@@ -34,13 +36,16 @@ def fit_posterior(
 ) -> tuple[Posterior, Scales]:
     """The posterior, and the scales that its curvature was computed at."""
     METHODS[method].check_memory(curvature)
+    if not METHODS[method].repays_compiling:
+        curvature = replace(curvature, linear=curvature.linear.for_few_passes())
     solution = METHODS[method].fit(curvature, prior).at_settled_scales()
+    curvature = replace(curvature, linear=solution.covariance.linearisation(curvature.linear))
     warn_if_unsettled(solution.scales)
     centre = prior.centre(curvature.linear)
     mean, residual = find_mode(curvature, solution, centre) if shift_mean else (None, 0.0)
     predictor = untuned_predictor(curvature, solution, mean)
     if validation is not None:
-        predictor = tune(predictor, validation, prior, curvature.settings)
+        predictor = tune(predictor, validation, prior, curvature)
     posterior = posterior_of(curvature, predictor, max(residual, solution.residual))
     evidence = predictor.covariance.log_evidence(curvature, prior) if prior.zero_mean else None
     return posterior._replace(log_evidence=evidence), solution.scales
@@ -52,7 +57,16 @@ def untuned_predictor(curvature: Curvature, solution: Solution, mean: Tensor | N
         for noise in solution.scales.noise
     ]
     model, budget = (curvature.linear, curvature.likelihoods), curvature.settings.memory_budget
-    return Predictor(*model, solution.covariance, mean, calibrations, budget)
+    step = difference_step(curvature.linear, solution.covariance)
+    return Predictor(*model, solution.covariance, mean, calibrations, budget, step)
+
+
+def difference_step(linear: Linearisation, covariance: Covariance) -> float:
+    """For the samples' forward differences, where they are faster and accurate; otherwise 0."""
+    if not (covariance.num_samples and forward_difference.is_faster(linear.products, linear.flow)):
+        return 0.0
+    samples = covariance.tensors()["samples"]
+    return forward_difference.best_step(linear.products, linear.point, linear.probe, samples)
 
 
 def posterior_of(curvature: Curvature, predictor: Predictor, residual: float) -> Posterior:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Tensor
-from keras_ctk._curvature.ggn import Curvature, Term, check_finite
+from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature, Term, check_finite
 from keras_ctk._data.run import Feed
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._linalg.cg import Operator, conjugate_gradients, row_dots
@@ -84,6 +84,7 @@ def find_mode(
     # However far μ moves, its error must be small beside the spread that a sample has.
     ceiling = min(linear.size, float(curvature.totals.rows.sum()))
     gained, iterations = 0.0, 0
+    curvature.monitor.begin_phase("Solving for the mean", USUAL_PASSES, rtol)
     while True:
         gradient = curvature.sum(score_step, noise, mode) - prior_product(mode - centre)
         squared = float(row_dots(gradient, solution.precondition(gradient))[0])

@@ -81,3 +81,8 @@ def settle_scales(
         step = np.clip(-gap / slope, -5, 5)
         logs, previous = logs + step, (step, gap)
     return Scales(noise, freedom, factor, settled=False)
+
+
+def estimates_scales(curvature: Curvature, prior: Prior) -> bool:
+    """Whether σ or α is to come from the training data."""
+    return bool(np.isnan(curvature.settings.noise).any()) or prior.rule == "evidence"

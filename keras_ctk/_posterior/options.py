@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from keras_ctk._base import arguments
-from keras_ctk._curvature.ggn import Settings
+from keras_ctk._curvature.ggn import Curvature, Settings
 from keras_ctk._curvature.options import CurvatureOptions
+from keras_ctk._data.examples import Examples
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._likelihoods.base import Likelihood
-from keras_ctk._posterior.methods import METHODS
+from keras_ctk._posterior.methods import METHODS, choose_method
 from keras_ctk._posterior.prior import Prior
 
 _ZERO_MEAN_RULES = ("evidence", "weight_decay")
@@ -56,3 +57,8 @@ class PosteriorOptions(CurvatureOptions):
         scale = 1.0 if isinstance(self.prior_scale, str) else float(self.prior_scale)
         zero_mean = self.prior_mean == "zero" or self.prior_scale in _ZERO_MEAN_RULES
         return Prior(scale, _RULES.get(self.prior_scale, "fixed"), zero_mean, will_be_tuned)
+
+    def method_for(self, curvature: Curvature, validation: Examples | None) -> str:
+        if self.method != "auto":
+            return self.method
+        return choose_method(curvature, self.prior(), validation.count if validation else 0)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,8 +18,8 @@ from keras_ctk._data.step import Step
 from keras_ctk._data.traced import Traced
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._likelihoods.base import Calibration, Likelihood
-from keras_ctk._likelihoods.classes import DRAWS, narrow_root
+from keras_ctk._likelihoods.base import DRAWS, Calibration, Likelihood
+from keras_ctk._likelihoods.classes import narrow_root
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._posterior.covariance import Covariance
 
@@ -33,7 +34,12 @@ _MOST_BYTES = 2**27
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """Answers queries about inputs. `mean` is μ, (1, P), if the mean is shifted."""
+    """Answers queries about inputs.
+
+    Attributes:
+        mean: μ, as (1, P), if the mean is shifted.
+        difference_step: If not 0, `stream` takes the samples' images by forward differences.
+    """
 
     linear: Linearisation
     likelihoods: Sequence[Likelihood]
@@ -41,31 +47,46 @@ class Predictor:
     mean: Tensor | None
     calibrations: list[Calibration]
     memory_budget: float
+    difference_step: float = 0.0
     _steps: dict[Query, Step] = field(init=False, default_factory=dict)
     _functions: dict[Query, Traced] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
-        for product in self._uses:  # Now, and not inside a user's graph.
-            self.linear.products.route(product)
+        self.check_routes(self._uses(bool(self.difference_step)))
+
+    def check_routes(self, products: Sequence[str] | None = None) -> None:
+        """Run the self-checks that are still due, outside any graph of the user's."""
+        due = self._uses(False) if products is None else products
+        results = map(self.linear.products.route, due)
+        if tf.executing_eagerly():
+            list(results)
+            return
+        # A new thread is outside the graph. `tf.init_scope` is too, but it stops all tapes.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(list, results).result()
 
     @functools.cached_property
     def arrays(self) -> dict[str, Tensor]:
         return self.covariance.tensors() | ({} if self.mean is None else {"mean": self.mean})
 
-    @property
-    def _uses(self) -> list[str]:
+    def _uses(self, differences: bool) -> list[str]:
         product = "jvp" if self.covariance.num_samples else self.linear.dense_uses
-        return sorted({product, *([] if self.mean is None else ["jvp"])})
+        return sorted({product} - ({"jvp"} if differences else set()) | self._mean_uses)
+
+    @property
+    def _mean_uses(self) -> set[str]:
+        return set() if self.mean is None else {"jvp"}
 
     def stream(
         self, query: Query, batches: Iterable[Batch], most: int
     ) -> Iterator[tuple[Batch, Answer]]:
         """Each batch with its answer as NumPy arrays."""
+        step = self.difference_step
         if query not in self._steps:
             self._steps[query] = self.linear.step(
-                lambda feed, *state: self.answer(query, feed.x, *state),
-                *self._uses,
-                key=self._key(query),
+                lambda feed, *state: self.answer(query, feed.x, *state, difference_step=step),
+                *self._uses(bool(step)),
+                key=(*self._key(query), step),
             )
 
         def checked() -> Iterator[Batch]:
@@ -73,7 +94,7 @@ class Predictor:
                 self.linear.output_shapes(batch.x)
                 yield batch
 
-        size = self._batch_size(query, most)
+        size = self._batch_size(query, most, bool(step))
         for batch, answer in each(self._steps[query], checked(), size, *self.state()):
             _check_finite(answer)
             yield batch, answer
@@ -81,8 +102,9 @@ class Predictor:
     def __call__(self, query: Query, x: Nest, most: int) -> Answer:
         """The answer for tensors, differentiable in them, and usable inside a `tf.function`."""
         if query not in self._functions:
+            self.check_routes()
             self._functions[query] = self.linear.traced(
-                functools.partial(self.answer, query), *self._uses, key=self._key(query)
+                functools.partial(self.answer, query), *self._uses(False), key=self._key(query)
             )
         function = self._functions[query]
         if not tf.executing_eagerly():
@@ -125,11 +147,11 @@ class Predictor:
     def _columns(self) -> int:
         return self.covariance.num_samples or self.linear.size
 
-    def _batch_size(self, query: Query, most: int) -> int:
-        vectors = self.covariance.num_samples or self._outputs
-        classifies = any(each.classifies for each in self.likelihoods)
-        averaged = classifies and query in ("predictive", "votes")
-        per_example = 32 * self._outputs * (self._columns + averaged * DRAWS)
+    def _batch_size(self, query: Query, most: int, differences: bool = False) -> int:
+        vectors = 0 if differences else self.covariance.num_samples or self._outputs
+        draws = max(each.draws * each.classifies for each in self.likelihoods)
+        draws = {"predictive": draws, "votes": DRAWS if draws else 0}.get(query, 0)
+        per_example = 32 * self._outputs * (self._columns + draws)
         most = self.linear.product_batch_size(vectors, self.memory_budget, most)
         return batch_size_within(min(self.memory_budget / 8, _MOST_BYTES), per_example, most)
 
@@ -143,6 +165,8 @@ class Predictor:
         point: Point,
         arrays: dict[str, Tensor],
         calibrations: list[Calibration],
+        *,
+        difference_step: float = 0.0,
     ) -> Answer:
         """Inside a trace, and from the given `state`."""
         linear, x = self.linear, self.linear.features(point, x)
@@ -153,14 +177,15 @@ class Predictor:
             means = [mean + shift[0] for mean, shift in zip(means, shifts, strict=True)]
         answer, covariance = [], self.covariance
         roots = covariance.tuning_root if query == "tuning" else covariance.output_root
-        for n, root in enumerate(roots(linear, point, arrays, x)):
+        for n, root in enumerate(roots(linear.by_differences(difference_step), point, arrays, x)):
             likelihood, mean = self.likelihoods[n], means[n]
             if query in ("predictive", "votes"):
                 tensors = likelihood.predictive(mean, root, calibrations[n])
                 if query == "votes" and likelihood.classifies:
                     tensors["votes"] = likelihood.votes(mean, root, calibrations[n])
             else:
-                root = tf.cast(root, tf.float64) * calibrations[n].spread[..., None]
+                if query != "tuning":
+                    root = tf.cast(root, tf.float64) * calibrations[n].spread[..., None]
                 tensors = {"mean": mean, **_covariance(query, root)}
             tensors["mask"] = forward.masks[n]
             head, shape = linear.structure.heads[n], tf.shape(forward.native[n])

@@ -19,10 +19,11 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
-from keras_ctk._curvature.ggn import Settings
+from keras_ctk._curvature.ggn import Curvature, Settings
 from keras_ctk._curvature.labelling import Labeller
 from keras_ctk._data.batch import Batch, Reservoir, join
 from keras_ctk._data.examples import Examples
+from keras_ctk._data.monitor import Monitor
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._likelihoods.classes import narrow_root
 from keras_ctk._posterior.calibration import LOG_LIMIT, CalibrationFit, HeadTuner
@@ -30,11 +31,18 @@ from keras_ctk._posterior.diagnostics import warn_if_collapsed
 from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.prior import Prior
 
+_MOST_ROWS = 2**15
+"""A random sample of so many labels is plenty for a few parameters."""
+_USUAL_EVALUATIONS = 50
 
-def tune(predictor: Predictor, validation: Examples, prior: Prior, settings: Settings) -> Predictor:
+
+def tune(
+    predictor: Predictor, validation: Examples, prior: Prior, curvature: Curvature
+) -> Predictor:
     """The predictor with the scales and calibrations that predict the validation data best."""
-    recorded = _record(predictor, validation, settings)
-    heads = [HeadTuner(each, settings) for each in predictor.likelihoods]
+    settings, monitor = curvature.settings, curvature.monitor
+    recorded = _record(predictor, validation, settings, monitor)
+    heads = [HeadTuner(each, settings, monitor) for each in predictor.likelihoods]
 
     def candidate(factors: Array) -> Iterator[tuple[HeadTuner, Batch, Calibration]]:
         """With α and σ multiplied by these."""
@@ -42,8 +50,8 @@ def tune(predictor: Predictor, validation: Examples, prior: Prior, settings: Set
         for head, rows, start in zip(heads, recorded, predictor.calibrations, strict=True):
             mean, root = rows.x
             scales = covariance.root_scales(root.shape[-1])
-            if scales is not None:
-                rows = rows._replace(x=(mean, narrow_root(tf.constant(root * scales)).numpy()))
+            root = narrow_root(tf.constant(root if scales is None else root * scales)).numpy()
+            rows = rows._replace(x=(mean, root))
             yield head, rows, start._replace(noise=start.noise * factors[1])
 
     faultless = list(itertools.starmap(HeadTuner.makes_no_error, candidate(np.ones(2))))
@@ -76,6 +84,7 @@ def tune(predictor: Predictor, validation: Examples, prior: Prior, settings: Set
         parts = zip(candidate(factors_at(logs)), free, strict=True)
         return [(rows, head.best(rows, start, names)) for (head, rows, start), names in parts]
 
+    monitor.begin_phase("Tuning", _USUAL_EVALUATIONS * len(heads) * (8 if searched.any() else 1))
     logs = _search(lambda logs: sum(fit.loss for _, fit in fits_at(logs)), searched)
     results = zip(heads, fits_at(logs), free, strict=True)
     calibrations = [head.with_bias(*found, names).calibration for head, found, names in results]
@@ -87,18 +96,23 @@ def tune(predictor: Predictor, validation: Examples, prior: Prior, settings: Set
     return tuned
 
 
-def _record(predictor: Predictor, validation: Examples, settings: Settings) -> list[Batch]:
+def _record(
+    predictor: Predictor, validation: Examples, settings: Settings, monitor: Monitor
+) -> list[Batch]:
     """Each head's labelled positions, with the mean and the tuning root of their outputs."""
     labeller, rng = Labeller(predictor.linear, predictor.likelihoods), np.random.default_rng(0)
     kept: dict[int, Reservoir] = {}
-    for batch, answer in predictor.stream("tuning", validation, settings.batch_size):
+    monitor.begin_phase("Predicting the validation data")
+    results = predictor.stream("tuning", validation, settings.batch_size)
+    for batch, answer in monitor.track(results, validation.count):
         labelled = labeller(batch)
         for n, (y, found) in enumerate(zip(labelled.y, answer, strict=True)):
             weight = labelled.weight[n].reshape(-1) * found["mask"].reshape(-1)
             mean, y = (each.reshape(len(weight), 1, -1) for each in (found["mean"], y))
             root = found["root"].reshape(*mean.shape, -1)
-            # Only data too large for the budget is subsampled.
-            most = int(settings.memory_budget / 8 / len(answer) / root[0].nbytes) + 1
+            most = min(
+                int(settings.memory_budget / 8 / len(answer) / root[0].nbytes) + 1, _MOST_ROWS
+            )
             priority = (1 - rng.random(len(weight))) * (weight > 0)
             kept.setdefault(n, Reservoir(most)).offer(Batch((mean, root), y, weight), priority)
     if not all(reservoir.batches() for reservoir in kept.values()):

@@ -28,7 +28,9 @@ def update_posterior(earlier: Posterior, new: Curvature, prior: Prior, kl: bool)
     solution, before = predictor.covariance.updated(new)
     centre = tf.zeros([1, size]) if predictor.mean is None else predictor.mean
     mean, residual = find_mode(new, solution, centre, before)
-    predictor = replace(predictor, linear=new.linear, covariance=solution.covariance, mean=mean)
+    predictor = replace(
+        predictor, linear=new.linear, covariance=solution.covariance, mean=mean, difference_step=0.0
+    )
     posterior = posterior_of(new, predictor, residual)
     return with_kl(new, prior, posterior, noise) if kl else posterior
 

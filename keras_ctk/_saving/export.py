@@ -29,6 +29,7 @@ def export(
 ) -> None:
     linear = predictor.linear
     linear.check_unchanged()
+    predictor.check_routes()
     # As variables and not constants, which a graph has room for only 2 GiB of.
     state, module = predictor.state(), tf.Module()
     module.state = [tf.Variable(each, trainable=False) for each in tf.nest.flatten(state)]

@@ -11,6 +11,7 @@ from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._jacobian.cache import structure_of
+from keras_ctk._jacobian.forward_difference import is_faster
 from keras_ctk._jacobian.linearisation import Linearisation, Space
 from keras_ctk._likelihoods import likelihood_from_config
 from keras_ctk._likelihoods.base import Calibration
@@ -85,6 +86,7 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         "rows": stored_inputs.encode(rows, "rows", groups["inputs"]),
         "routes": linear.products.passed(),
         "platform": _PLATFORM,
+        "difference_step": predictor.difference_step,
     }
     return facts, groups
 
@@ -130,8 +132,12 @@ def from_arrays(
     rows = [Batch(x, extra=u) for x, u in stored_inputs.decode(facts["rows"], groups["inputs"])]
     covariance = restore(report["method"], report["prior_scale"], groups, rows)
     mean = None if mean is None else tf.constant(mean)
+    linear = covariance.linearisation(
+        linear if covariance.repays_compiling else linear.for_few_passes()
+    )
+    step = facts.get("difference_step", 0.0) * is_faster(linear.products, linear.flow)
     predictor = Predictor(
-        linear, likelihoods, covariance, mean, calibrations, options.memory_budget
+        linear, likelihoods, covariance, mean, calibrations, options.memory_budget, step
     )
     kl = facts["kl"] and Divergence(*facts["kl"])
     return Posterior(predictor, report_of(predictor, **report), facts["log_evidence"], kl)

@@ -27,7 +27,7 @@ def evaluate(
     predictor = posterior.predictor
     labeller = Labeller(predictor.linear, predictor.likelihoods)
     listeners = keras.callbacks.CallbackList(
-        callbacks, add_progbar=verbose != 0, model=wrapper, verbose=verbose, epochs=1, steps=None
+        callbacks, model=wrapper, verbose=verbose, epochs=1, steps=None
     )
     listeners.on_test_begin()
     wrapper.reset_metrics()
@@ -49,6 +49,8 @@ def evaluate(
     if not counts.all():
         raise ValueError("Every example has weight 0. Give some a positive weight.")
     listeners.on_test_end(logs)
+    if verbose:
+        print(" - ".join(f"{name}: {np.round(value, 4)}" for name, value in logs.items()))
     return logs
 
 

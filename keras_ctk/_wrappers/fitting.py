@@ -1,6 +1,7 @@
 """A wrapper's arguments, and its `fit` and `update`."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,12 +15,13 @@ from keras_ctk._curvature.labelling import Labeller, require_labels
 from keras_ctk._data.batch import rebatch
 from keras_ctk._data.examples import open_examples
 from keras_ctk._data.holdout import training_and_validation
+from keras_ctk._data.monitor import Monitor
 from keras_ctk._network.model_structure import check_model, expected_inputs
 from keras_ctk._network.subset import Subset
 from keras_ctk._posterior import diagnostics
 from keras_ctk._posterior.fitting import fit_posterior, with_kl
-from keras_ctk._posterior.methods import choose_method
 from keras_ctk._posterior.options import PosteriorOptions
+from keras_ctk._posterior.plan import Plan, plan_fit
 from keras_ctk._posterior.prior import from_weight_decay
 from keras_ctk._posterior.report import Report
 from keras_ctk._posterior.updating import update_posterior
@@ -146,7 +148,9 @@ class Wrapper(Predicting):
             validation_steps=validation_steps,
         )
         require_labels(examples.probe)
-        linear, likelihoods = options.linearise(model, examples.probe, self._space, wrapper=self)
+        linear, likelihoods = options.linearise(
+            model, examples.probe, self._space, wrapper=self, monitor=progress
+        )
         settings = options.settings(linear, likelihoods, batch_size)
         for batch in rebatch(validation or (), settings.batch_size):
             Labeller(linear, likelihoods)(batch)  # Refuses bad labels now, and not after the solve.
@@ -157,7 +161,7 @@ class Wrapper(Predicting):
         prior = options.prior(will_be_tuned=validation is not None)
         if options.prior_scale == "weight_decay":
             curvature, prior = from_weight_decay(curvature, prior)
-        method = choose_method(curvature) if options.method == "auto" else options.method
+        method = options.method_for(curvature, validation)
         progress.begin(
             f"Fitting the posterior over {linear.size:,} weights to {examples.count:,} examples: "
             f"method {method}, likelihood {', '.join(each.name for each in likelihoods)}"
@@ -171,6 +175,46 @@ class Wrapper(Predicting):
         progress.end()
         self._untracked.fitted = fitted
         return progress.history
+
+    def plan(
+        self,
+        x: Any = None,
+        y: Any = None,
+        *,
+        batch_size: int | None = None,
+        sample_weight: Any = None,
+        validation_data: Any = None,
+        validation_split: float = 0.0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        **others: Any,
+    ) -> Plan:
+        """What `fit` will do with these arguments, and what it will cost. Print the result.
+
+        It reads the data once and times a few batches. It changes nothing, but it uses up a
+        generator as `fit` would.
+        """
+        inspect.signature(self.fit).bind(x, y, **others)
+        model, options = self._untracked.model, self._untracked.options
+        examples, validation = training_and_validation(
+            (x, y, sample_weight),
+            validation_data,
+            validation_split,
+            expected=expected_inputs(model),
+            batch_size=batch_size,
+            steps=steps_per_epoch,
+            validation_steps=validation_steps,
+        )
+        linear, likelihoods = options.linearise(model, examples.probe, self._space, check=False)
+        settings = options.settings(linear, likelihoods, batch_size)
+        curvature = Curvature(
+            linear, Labeller(linear, likelihoods), examples, settings, Monitor(), None
+        )
+        method, count = (
+            options.method_for(curvature, validation),
+            validation.count if validation else 0,
+        )
+        return plan_fit(curvature, options.prior(), method, options.shift_mean, count)
 
     def update(
         self,
@@ -187,8 +231,8 @@ class Wrapper(Predicting):
         """Take in new data, with the present posterior as its prior and without the old data.
 
         The mean moves towards the new labels, whatever `shift_mean` was. The weights that the
-        network is linearised at, the scales and the calibration stay. It works for the methods
-        `"exact"`, `"diagonal"` and `"low_rank"`, and the arguments are those of `fit`.
+        network is linearised at, the scales and the calibration stay. It works for every
+        method but `"rto"`, and the arguments are those of `fit`.
         """
         earlier, options = self._fitted(), self._untracked.options
         progress, kl = Progress(self, callbacks, verbose), "kl" in self._untracked.needs

@@ -13,7 +13,8 @@ class ConnectivityLaplace(Wrapper):
 
     Each weight θ becomes θ(1 + c), with the prior c ~ N(0, α²I). The posterior has covariance
     (I/α² + JᵀHJ)⁻¹, where J = ∂f/∂θ·diag(θ), and predictions go through the linearised network
-    f + Jc (Kim et al., section 3). A weight that is exactly zero stays zero, with no variance.
+    f + Jc (Kim et al., section 3). A weight that is exactly zero has no variance, unless
+    `method="kronecker"` gives it that of its row and column.
 
     Args:
         model: A trained Keras model. It is never changed.
@@ -23,7 +24,8 @@ class ConnectivityLaplace(Wrapper):
         prior_scale: α. `"auto"` is tuned on validation data, and without that is 1.
         noise_scale: σ, for the Gaussian and one-hot likelihoods; or one for each output. `"auto"`
             is tuned on validation data, or else estimated from the training residuals.
-        method: `"exact"`, `"rto"`, `"low_rank"` or `"diagonal"`. `"auto"` chooses from the sizes.
+        method: `"exact"`, `"kronecker"`, `"rto"`, `"low_rank"` or `"diagonal"`. `"auto"` chooses
+            from the sizes; `plan` shows its choice.
         num_samples: How many samples the methods other than `"exact"` draw.
         shift_mean: Whether to move the mean from the trained weights to the mode of the linearised
             posterior (equation 6).

@@ -168,12 +168,13 @@ class Bounder:
             require_labels(seen.probe)
             both = chained(seen, unseen)
             learning = Curvature.of(held.labeller, both, held.settings, progress).with_totals()
-        method = choose_method(learning) if self.method == "auto" else self.method
+        prior = wrapper._untracked.options.prior()
+        method = choose_method(learning, prior, 0, True) if self.method == "auto" else self.method
         progress.begin(f"Bounding the error from {unseen.count:,} held-out examples")
         result, wrapper._untracked.fitted = bound_error(
             held,
             learning,
-            wrapper._untracked.options.prior(),
+            prior,
             method,
             self.rank,
             delta,

@@ -21,6 +21,7 @@ from keras_ctk._posterior.predictor import Answer, Query, concatenate
 from keras_ctk._saving.export import export
 from keras_ctk._wrappers import evaluation
 from keras_ctk._wrappers.posterior_layer import PosteriorLayer
+from keras_ctk._wrappers.progress import with_bar
 from keras_ctk._wrappers.storing import StoredWrapper
 
 
@@ -47,14 +48,19 @@ class Predicting(StoredWrapper):
         return self.predict_distribution(x)
 
     def predict_distribution(
-        self, x: Any, *, batch_size: int | None = None, steps: int | None = None
+        self,
+        x: Any,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbose = "auto",
     ) -> Any:
         """The predictive distribution over y, for any amount of data.
 
         It is a TFP `Independent(Normal)`, `Categorical` or `Independent(Bernoulli)`, and for
         tensors it is differentiable in `x`.
         """
-        answer = self._answer("predictive", x, batch_size, steps)
+        answer = self._answer("predictive", x, batch_size, steps, verbose)
         pairs = zip(self._fitted().predictor.likelihoods, answer, strict=True)
         return self._pack([likelihood.distribution(each) for likelihood, each in pairs])
 
@@ -68,10 +74,10 @@ class Predicting(StoredWrapper):
     ) -> Any:
         """Predictive means or class probabilities, as NumPy arrays like the model's output."""
         listeners = keras.callbacks.CallbackList(
-            callbacks, add_progbar=verbose != 0, model=self, verbose=verbose, epochs=1, steps=None
+            callbacks, model=self, verbose=verbose, epochs=1, steps=None
         )
         results = self._stream(
-            "predictive", self._open(x, None, None, batch_size, steps), batch_size
+            "predictive", self._open(x, None, None, batch_size, steps), batch_size, verbose
         )
         listeners.on_predict_begin()
         parts = []
@@ -90,18 +96,27 @@ class Predicting(StoredWrapper):
         *,
         batch_size: int | None = None,
         steps: int | None = None,
+        verbose: Verbose = "auto",
     ) -> tuple[Any, Any]:
         """For regression, `(lower, upper)`: the central interval that holds y with this chance."""
         arguments.fraction("coverage", coverage)
         levels = [(1 - coverage) / 2, (1 + coverage) / 2]
-        both = self.predict_quantiles(x, levels, batch_size=batch_size, steps=steps)
+        both = self.predict_quantiles(
+            x, levels, batch_size=batch_size, steps=steps, verbose=verbose
+        )
         lower, upper = (
             tf.nest.map_structure(lambda q, i=i: None if q is None else q[i], both) for i in (0, 1)
         )
         return lower, upper
 
     def predict_quantiles(
-        self, x: Any, q: Any, *, batch_size: int | None = None, steps: int | None = None
+        self,
+        x: Any,
+        q: Any,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbose = "auto",
     ) -> Any:
         """For regression, the quantiles of y at the levels `q`, whose axes come first.
 
@@ -115,7 +130,7 @@ class Predicting(StoredWrapper):
                 "Intervals and quantiles are for regression, and this model is a classifier. Use "
                 "`predict` for its probabilities, or `uncertainty`."
             )
-        answer = self._answer("predictive", x, batch_size, steps)
+        answer = self._answer("predictive", x, batch_size, steps, verbose)
         pairs = zip(self._fitted().predictor.likelihoods, answer, strict=True)
         return self._pack([likelihood.quantiles(each, levels) for likelihood, each in pairs])
 
@@ -126,6 +141,7 @@ class Predicting(StoredWrapper):
         *,
         batch_size: int | None = None,
         steps: int | None = None,
+        verbose: Verbose = "auto",
     ) -> Any:
         """The Gaussian over the model's outputs (a classifier's logits), without noise.
 
@@ -138,6 +154,7 @@ class Predicting(StoredWrapper):
                 two may be singular, and refuse `log_prob`.
             batch_size: The most examples to compute on at once.
             steps: How many batches to read from endless data.
+            verbose: 0 for no progress bar, which otherwise appears after two seconds.
         """
         arguments.one_of("covariance", covariance, ("diagonal", "outputs", "joint"))
         return self._pack(
@@ -147,17 +164,22 @@ class Predicting(StoredWrapper):
                 )
                 if covariance == "diagonal"
                 else RootGaussian(each["mean"], each["root"], covariance == "joint")
-                for each in self._answer(covariance, x, batch_size, steps)
+                for each in self._answer(covariance, x, batch_size, steps, verbose)
             ]
         )
 
     def uncertainty(
-        self, x: Any, *, batch_size: int | None = None, steps: int | None = None
+        self,
+        x: Any,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbose = "auto",
     ) -> Any:
         """Each prediction's `Uncertainty`, split into noise and what is unknown of the weights."""
         parts = [
             (each["aleatoric"].numpy(), each["epistemic"].numpy())
-            for each in self._answer("predictive", x, batch_size, steps)
+            for each in self._answer("predictive", x, batch_size, steps, verbose)
         ]
         return self._pack(
             [Uncertainty(noise + unknown, noise, unknown) for noise, unknown in parts]
@@ -177,7 +199,7 @@ class Predicting(StoredWrapper):
         """The mean negative log-likelihood of an example as the loss, then the compiled metrics."""
         source = self._open(x, y, sample_weight, batch_size, steps)
         query: Query = "votes" if "votes" in self._untracked.needs else "predictive"
-        results = self._stream(query, source, batch_size)
+        results = self._stream(query, source, batch_size, verbose)
         logs = evaluation.evaluate(self, self._fitted(), results, callbacks, verbose)
         if return_dict:
             return logs
@@ -232,13 +254,16 @@ class Predicting(StoredWrapper):
         return open_source(x, y, weight, expected=expected, steps=steps, batch_size=batch_size)
 
     def _stream(
-        self, query: Query, source: Source, batch_size: int | None
+        self, query: Query, source: Source, batch_size: int | None, verbose: Verbose
     ) -> Iterator[tuple[Batch, Answer]]:
         predictor = self._fitted().predictor
         predictor.linear.check_unchanged()
-        return predictor.stream(query, checked(source.read()), batch_size or DEFAULT_BATCH_SIZE)
+        most = batch_size or DEFAULT_BATCH_SIZE
+        return with_bar(lambda batches: predictor.stream(query, batches, most), source, verbose)
 
-    def _answer(self, query: Query, x: Any, batch_size: int | None, steps: int | None) -> Answer:
+    def _answer(
+        self, query: Query, x: Any, batch_size: int | None, steps: int | None, verbose: Verbose = 0
+    ) -> Answer:
         predictor = self._fitted().predictor
         parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else [x]
         watched = any(isinstance(part, tf.Tensor | tf.Variable) for part in parts) and steps is None
@@ -258,7 +283,7 @@ class Predicting(StoredWrapper):
             x = tf.nest.pack_sequence_as(source.arrays.x, tensors)
             return predictor(query, x, batch_size or DEFAULT_BATCH_SIZE)
         answers, count = [], 0
-        for batch, answer in self._stream(query, source, batch_size):
+        for batch, answer in self._stream(query, source, batch_size, verbose):
             answers.append(answer)
             count += batch.size
             if query == "joint":

@@ -86,7 +86,7 @@ def test_sharpness(estimator, shares):
     assert (found.value, found.stderr) == pytest.approx((alone.value, alone.stderr), rel=1e-5)
 
 
-@pytest.mark.parametrize("method", ["rto", "exact", "low_rank"])
+@pytest.mark.parametrize("method", ["rto", "exact", "low_rank", "kronecker"])
 def test_fit_predict_and_evaluate_inside_the_scope(method, shares):
     strategy, model, case = mirrored()
 

@@ -1,4 +1,4 @@
-"""The three methods, the mean shift and the default noise, against the dense oracle."""
+"""The methods, the mean shift and the default noise, against the dense oracle."""
 
 import keras
 import numpy as np
@@ -231,11 +231,12 @@ def test_auto_chooses_from_sizes(monkeypatch):
     wide = problems.mlp(3, layers.Dense(2000, "relu"), layers.Dense(3, "softmax"), loss=zoo.SPARSE)
     x = problems.class_data(5000)[0]
     assert "method exact" in chosen(wide, x[:50])
-    assert "method rto" in chosen(wide, x)
+    assert "method rto" in chosen(wide, x[:1000])
+    assert "method kronecker" in chosen(wide, x)
     stack = [layers.Dense(64), layers.Reshape((8, 8, 1)), layers.UpSampling2D(2)]
     stack += [layers.Conv2D(64, 1), layers.Conv2D(64, 5, padding="same"), layers.GlobalMaxPool2D()]
     heavy = problems.mlp(3, *stack, layers.Dense(3, "softmax"), loss=zoo.SPARSE)
-    assert "method low_rank" in chosen(heavy, x)
+    assert "method kronecker" in chosen(heavy, x)
 
 
 def test_a_large_shift_is_accurate_beside_the_posterior_spread():

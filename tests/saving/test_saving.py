@@ -26,6 +26,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(next to no uncertainty|far less confident)"),
 ]
 FORMAT_1 = Path(__file__).parents[1] / "saved" / "format_1"
+FILES = sorted(FORMAT_1.parent.glob("format_*/*.keras"))
 
 
 @functools.cache
@@ -54,10 +55,10 @@ def test_every_kind_comes_back_identical_in_a_new_process(tmp_path):
         np.testing.assert_array_equal(got, want, name)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_files_of_format_1_open(name):
-    model = keras.saving.load_model(FORMAT_1 / f"{name}.keras")
-    np.testing.assert_allclose(answers(name, model), np.load(FORMAT_1 / f"{name}.npy"), 1e-4, 1e-6)
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_files_of_every_format_open(path):
+    found = answers(path.stem, keras.saving.load_model(path))
+    np.testing.assert_allclose(found, np.load(path.with_suffix(".npy")), 1e-4, 1e-6)
 
 
 def test_a_pickled_posterior_goes_on_as_the_original_does():
@@ -193,7 +194,7 @@ def test_exports_run_without_the_package(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "text.keras")
     inputs = keras.Input((), dtype="string")
     models = {"text": loaded, "text_layer": keras.Model(inputs, reader.as_layer()(inputs))}
-    models |= {name: made(name) for name in ("exact", "rto", "diagonal", "as_layer")}
+    models |= {name: made(name) for name in ("exact", "rto", "diagonal", "kronecker", "as_layer")}
     for name, model in models.items():
         model.export(tmp_path / name, verbose=False)
         assert (
@@ -226,6 +227,7 @@ def test_exports_run_without_the_package(tmp_path):
         (found["rto"]["probabilities"], made("rto").predict(x, verbose=0)),
         (found["rto"]["epistemic"], split.epistemic),
         (found["rto"]["total"], split.total),
+        (found["kronecker"]["probabilities"], made("kronecker").predict(x, verbose=0)),
         (found["diagonal"]["noisy_stddev"], made("diagonal")({"v": x})["noisy"].stddev()),
         (found["text"]["epistemic"], reader.uncertainty(words).epistemic),
         (found["text_layer"]["probabilities"], reader.predict(words, verbose=0)),

@@ -8,12 +8,11 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods import labels
-from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._likelihoods.base import FEWEST_DRAWS, Calibration, Likelihood
 from keras_ctk._likelihoods.distributions import BernoulliPrediction, per_example, tfd
 
 # The trapezoid rule, unlike Gauss-Hermite, still resolves the sigmoid under a wide Gaussian.
-_NODES = np.linspace(-8, 8, 257)
-_LOG_WEIGHTS = scipy.special.log_softmax(-(_NODES**2) / 2)
+_FINE, _COARSE = np.linspace(-8, 8, 257), np.linspace(-5, 5, 33)
 
 
 class Bernoulli(Likelihood):
@@ -45,13 +44,16 @@ class Bernoulli(Likelihood):
         return tf.sqrt(tf.sigmoid(f) * tf.sigmoid(-f)) * z
 
     def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
-        variance = tf.reduce_sum(tf.square(tf.cast(root, tf.float64)), -1, keepdims=True)
-        deviation = calibration.spread * tf.sqrt(variance + 1e-60) * _NODES
-        logits = (tf.cast(mean, tf.float64)[..., None] + deviation) / calibration.temperature
-        logits += calibration.bias[..., None]
+        fine = self.draws > FEWEST_DRAWS
+        nodes, dtype = (_FINE, tf.float64) if fine else (_COARSE, mean.dtype)
+        log_weights = tf.constant(scipy.special.log_softmax(-(nodes**2) / 2), dtype)
+        variance = tf.reduce_sum(tf.square(tf.cast(root, tf.float64)), -1)
+        deviation = calibration.spread * tf.sqrt(variance + 1e-60) / calibration.temperature
+        centre = tf.cast(mean, tf.float64) / calibration.temperature + calibration.bias
+        logits = tf.cast(centre, dtype)[..., None] + tf.cast(deviation, dtype)[..., None] * nodes
         yes, no = tf.math.log_sigmoid(logits), tf.math.log_sigmoid(-logits)
-        log_yes, log_no = (tf.reduce_logsumexp(each + _LOG_WEIGHTS, -1) for each in (yes, no))
-        aleatoric = tf.reduce_sum(_entropy(yes, no) * np.exp(_LOG_WEIGHTS), -1)
+        log_yes, log_no = (tf.reduce_logsumexp(each + log_weights, -1) for each in (yes, no))
+        aleatoric = tf.reduce_sum(_entropy(yes, no) * tf.exp(log_weights), -1)
         epistemic = tf.nn.relu(_entropy(log_yes, log_no) - aleatoric)
         return {
             "prediction": tf.exp(log_yes),

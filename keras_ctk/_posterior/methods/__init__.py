@@ -1,26 +1,29 @@
 """The table of methods, and what "auto" chooses from it."""
 
+import math
 from collections.abc import Sequence
 
-import tensorflow as tf
-
+from keras_ctk._base.devices import has_gpu
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.batch import Batch
+from keras_ctk._posterior.cost import Rates
 from keras_ctk._posterior.covariance import Covariance, Groups
 from keras_ctk._posterior.methods.diagonal import Diagonal
 from keras_ctk._posterior.methods.exact import Exact
+from keras_ctk._posterior.methods.kronecker import Kronecker
 from keras_ctk._posterior.methods.low_rank import Sketched
 from keras_ctk._posterior.methods.rto import RTO
 from keras_ctk._posterior.methods.truncated import Truncated
+from keras_ctk._posterior.noise import estimates_scales
+from keras_ctk._posterior.prior import Prior
 
 METHODS: dict[str, type[Covariance]] = {
-    each.name: each for each in (Exact, RTO, Sketched, Diagonal)
+    each.name: each for each in (Exact, Kronecker, RTO, Sketched, Diagonal)
 }
 
-# Counts of floating-point operations. A small CPU does about 10¹¹ in a second.
-_CHEAP = 5e11
-_HOURS = 3e14
-_USUAL_PASSES = 25
+# Seconds at the nominal rates, with tuning and the first predictions.
+_CHEAP, _HALF_A_MINUTE, _HOURS = 20, 30, 5000
+_PREDICTIONS = 1000
 
 
 def restore(method: str, scale: float, groups: Groups, rows: Sequence[Batch]) -> Covariance:
@@ -29,17 +32,33 @@ def restore(method: str, scale: float, groups: Groups, rows: Sequence[Batch]) ->
     return (Truncated if certified else METHODS[method]).from_arrays(scale, groups, rows)
 
 
-def choose_method(curvature: Curvature) -> str:
-    """Exact where that is cheap, otherwise RTO, and low-rank where RTO would take a CPU hours."""
-    linear, settings = curvature.linear, curvature.settings
-    outputs = linear.output_size(curvature.examples.probe.x)
-    rank = min(linear.size, curvature.totals.rows.sum())
-    fits = max(Exact.memory(curvature), 256 * outputs * linear.size) <= settings.memory_budget
-    fitting = 4 * max(linear.size, curvature.totals.rows.sum()) * rank**2 + 20 * rank**3
-    thousand_predictions = 1000 * 4 * outputs * linear.size * rank
-    if fits and max(fitting, thousand_predictions) <= _CHEAP:
-        return "exact"
-    # A product with G costs about three forward passes, of two operations a multiplication.
-    per_pass = 6 * linear.flow.multiplications * curvature.examples.count
-    slow = _USUAL_PASSES * settings.num_samples * per_pass > _HOURS
-    return "low_rank" if slow and not tf.config.list_logical_devices("GPU") else "rto"
+def choose_method(
+    curvature: Curvature, prior: Prior, validation: int, own_prior: bool = False
+) -> str:
+    """Exact where that is cheap; RTO on a GPU or where it is quick; and otherwise Kronecker.
+
+    Args:
+        validation: The number of validation examples.
+        own_prior: Whether the prior must be kept as it is, which rules out Kronecker.
+    """
+    linear, rates = curvature.linear, Rates.nominal(curvature.linear.structure.flow)
+
+    def seconds(method: type[Covariance]) -> float:
+        cost = method.cost(curvature, estimates_scales(curvature, prior))
+        predicting = _PREDICTIONS * cost.seconds_per_prediction(curvature, rates)
+        fits = cost.memory <= curvature.settings.memory_budget
+        return cost.seconds(curvature, rates, validation) + predicting if fits else math.inf
+
+    exact, rto, kronecker = map(seconds, (Exact, RTO, Kronecker))
+    if exact <= max(_CHEAP, min(kronecker, rto)) and exact < math.inf:
+        return Exact.name
+    if rto <= _HALF_A_MINUTE or (has_gpu() and rto < math.inf):
+        return RTO.name
+    # Kronecker's count of effective weights is too high, and only P is sure to bound it.
+    labels = curvature.examples.count * linear.output_size(curvature.examples.probe.x)
+    blind = estimates_scales(curvature, prior) and not validation and 2 * linear.size > labels
+    if not (blind or own_prior):
+        return Kronecker.name
+    if min(exact, rto) > _HOURS:
+        return Sketched.name
+    return Exact.name if exact < rto else RTO.name

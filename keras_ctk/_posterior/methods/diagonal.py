@@ -12,19 +12,28 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
-from keras_ctk._curvature.diagonal import summed_diagonal
+from keras_ctk._curvature.diagonal import MOST_EXACT_OUTPUTS, summed_diagonal
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.sketch import Sketch
 from keras_ctk._linalg.cg import Operator
+from keras_ctk._posterior.cost import PER_EXAMPLE_GRADIENT, Cost
 from keras_ctk._posterior.covariance import Solution
-from keras_ctk._posterior.methods.rto import solve_for_scales
-from keras_ctk._posterior.methods.sampled import Sampled, standard_normal
+from keras_ctk._posterior.methods.rto import SCALE_PROBES, solve_for_scales
+from keras_ctk._posterior.methods.sampled import Sampled, solver_cost, standard_normal
 from keras_ctk._posterior.noise import Scales, first_noise
 from keras_ctk._posterior.prior import Prior
 
 
 class Diagonal(Sampled):
     name: ClassVar[str] = "diagonal"
+
+    @classmethod
+    def cost(cls, curvature: Curvature, solves_scales: bool) -> Cost:
+        cost = solver_cost(curvature, solves_scales, SCALE_PROBES * solves_scales)
+        outputs = curvature.linear.output_size(curvature.examples.probe.x)
+        gradients = curvature.examples.count * (outputs if outputs <= MOST_EXACT_OUTPUTS else 1)
+        forwards = cost.forwards + PER_EXAMPLE_GRADIENT * gradients
+        return cost._replace(passes=cost.passes + 1, forwards=forwards, traces=cost.traces + 10)
 
     @classmethod
     def fit(cls, curvature: Curvature, prior: Prior) -> Solution:

@@ -22,6 +22,7 @@ from keras_ctk._likelihoods.classes import narrow_root
 from keras_ctk._linalg.cg import Operator
 from keras_ctk._linalg.factor import eigenpairs
 from keras_ctk._linalg.low_rank import from_eigenpairs
+from keras_ctk._posterior.cost import ELEMENTWISE, PER_EXAMPLE_GRADIENT, Cost
 from keras_ctk._posterior.covariance import Groups, Solution
 from keras_ctk._posterior.noise import Scales, settle_scales
 from keras_ctk._posterior.prior import Prior
@@ -35,12 +36,32 @@ class Exact:
     """A `Covariance` whose G has the rows of `basis` for eigenvectors, at σ = `noise`."""
 
     name: ClassVar[str] = "exact"
+    repays_compiling: ClassVar[bool] = False
     num_samples: ClassVar[int] = 0
     rows: ClassVar[Sequence[Batch]] = ()
     prior_scale: float
     basis: Tensor
     eigenvalues: Array
     noise: Array
+
+    @classmethod
+    def cost(cls, curvature: Curvature, solves_scales: bool) -> Cost:
+        size, outputs = (
+            curvature.linear.size,
+            curvature.linear.output_size(curvature.examples.probe.x),
+        )
+        rows = curvature.examples.count * outputs
+        short, long = sorted((rows, size))
+        return Cost(
+            passes=1,
+            forwards=PER_EXAMPLE_GRADIENT * rows,
+            operations=3 * long * short**2 + 20 * short**3 + 8 * ELEMENTWISE * rows * size,
+            steps=rows / 256,
+            traces=8,
+            memory=max(8 * (4 * short * size + 5 * short**2), 256 * outputs * size),
+            prediction_forwards=PER_EXAMPLE_GRADIENT * outputs,
+            prediction_operations=outputs * size * (4 * short + 8 * ELEMENTWISE),
+        )
 
     @staticmethod
     def memory(curvature: Curvature) -> float:
@@ -54,7 +75,7 @@ class Exact:
             f"The exact posterior over {curvature.linear.size:,} weights",
             cls.memory(curvature),
             curvature.settings.memory_budget,
-            'Use `method="rto"` or `"low_rank"`, or a smaller `subset`',
+            'Use `method="kronecker"` or `"rto"`, or a smaller `subset`',
         )
 
     @classmethod
@@ -114,6 +135,9 @@ class Exact:
         if basis.shape[0] == linear.size:
             return [along for _, along in pairs]
         return [tf.concat([a, narrow_root(rows - _times(a, basis))], -1) for rows, a in pairs]
+
+    def linearisation(self, linear: Linearisation) -> Linearisation:
+        return linear
 
     def root_scales(self, width: int) -> Array:
         relative = np.pad(self.relative_eigenvalues(), (0, width - len(self.eigenvalues)))

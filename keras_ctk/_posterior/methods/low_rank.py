@@ -13,15 +13,20 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.sketch import Sketch
 from keras_ctk._curvature.sketch_rows import row_products, scaled_rows
 from keras_ctk._linalg.cg import Operator
+from keras_ctk._posterior.cost import Cost
 from keras_ctk._posterior.covariance import Solution
-from keras_ctk._posterior.methods.rto import solve_for_scales
-from keras_ctk._posterior.methods.sampled import Sampled, standard_normal
+from keras_ctk._posterior.methods.rto import SCALE_PROBES, solve_for_scales
+from keras_ctk._posterior.methods.sampled import Sampled, solver_cost, standard_normal
 from keras_ctk._posterior.noise import Scales, first_noise
 from keras_ctk._posterior.prior import Prior
 
 
 class Sketched(Sampled):
     name: ClassVar[str] = "low_rank"
+
+    @classmethod
+    def cost(cls, curvature: Curvature, solves_scales: bool) -> Cost:
+        return solver_cost(curvature, True, SCALE_PROBES * solves_scales)
 
     @classmethod
     def fit(cls, curvature: Curvature, prior: Prior) -> Solution:

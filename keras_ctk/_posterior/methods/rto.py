@@ -11,21 +11,26 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
-from keras_ctk._curvature.ggn import Curvature, check_finite
+from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature, check_finite
 from keras_ctk._curvature.sketch import Sketch
 from keras_ctk._linalg.cg import Iterate, conjugate_gradients, row_dots
+from keras_ctk._posterior.cost import Cost
 from keras_ctk._posterior.covariance import Solution
-from keras_ctk._posterior.methods.sampled import Sampled, standard_normal
-from keras_ctk._posterior.noise import Scales, first_noise, settle_scales
+from keras_ctk._posterior.methods.sampled import Sampled, solver_cost, standard_normal
+from keras_ctk._posterior.noise import Scales, estimates_scales, first_noise, settle_scales
 from keras_ctk._posterior.prior import Prior
 
 # A scale is settled once it would move by less than this fraction.
 _SCALE_TOLERANCE = 0.01
-_SCALE_PROBES = 4
+SCALE_PROBES = 4
 
 
 class RTO(Sampled):
     name: ClassVar[str] = "rto"
+
+    @classmethod
+    def cost(cls, curvature: Curvature, solves_scales: bool) -> Cost:
+        return solver_cost(curvature, True, curvature.settings.num_samples)
 
     @classmethod
     def fit(cls, curvature: Curvature, prior: Prior) -> Solution:
@@ -39,8 +44,8 @@ class RTO(Sampled):
     def updated(self, curvature: Curvature) -> NoReturn:
         raise ValueError(
             'A posterior from `method="rto"` is samples alone, and cannot take in new data without '
-            'the old. Fit with `method="exact"`, `"diagonal"` or `"low_rank"`, or call `fit` on '
-            "all of the data."
+            'the old. Fit with `method="exact"`, `"kronecker"`, `"diagonal"` or `"low_rank"`, or '
+            "call `fit` on all of the data."
         )
 
 
@@ -73,6 +78,7 @@ class Sampler:
         curvature, settings = self._curvature, self._curvature.settings
         precondition, variance = self._sketch.preconditioner(noise), self._prior_scale**2
         data_part = self._data_part(noise)
+        curvature.monitor.begin_phase("Solving for the samples", USUAL_PASSES, settings.rtol)
 
         def product(vectors: Tensor) -> Tensor:
             return vectors / variance + curvature.product(vectors, noise)[0]
@@ -139,8 +145,8 @@ def solve_for_scales(
     on it takes real solves, with few samples unless there are few labels.
     """
     given, totals = curvature.settings.noise, curvature.totals
-    if not np.isnan(given).any() and prior.rule != "evidence":
+    if not estimates_scales(curvature, prior):
         return Scales.given(given), 0.0
-    count = min(curvature.settings.num_samples, max(_SCALE_PROBES, int(20_000 / totals.rows.min())))
+    count = min(curvature.settings.num_samples, max(SCALE_PROBES, int(20_000 / totals.rows.min())))
     sampler = Sampler(curvature, prior, sketch(), count)
     return settle_scales(curvature, prior, sampler.solve, _SCALE_TOLERANCE), sampler.residual

@@ -1,18 +1,19 @@
 """What the methods that keep the posterior as samples share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import tensorflow as tf
 
 from keras_ctk._base import arguments, seeds
 from keras_ctk._base.types import Array, Nest, Tensor
-from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature
 from keras_ctk._data.batch import Batch
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._likelihoods.classes import narrow_root
+from keras_ctk._posterior.cost import PER_EXAMPLE_GRADIENT, Cost
 from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.prior import Prior
 
@@ -30,6 +31,7 @@ class Sampled:
         rows: If that curvature is a sketch RᵀR, the inputs and cotangents of αR.
     """
 
+    repays_compiling: ClassVar[bool] = True
     prior_scale: float
     samples: Tensor
     relative: Any = None
@@ -65,8 +67,10 @@ class Sampled:
 
     @staticmethod
     def tuning_root(linear: Linearisation, point: Point, state: Nest, x: Nest) -> list[Tensor]:
-        roots = Sampled.output_root(linear, point, state, x)
-        return [narrow_root(tf.cast(root, tf.float64)) for root in roots]
+        return Sampled.output_root(linear, point, state, x)
+
+    def linearisation(self, linear: Linearisation) -> Linearisation:
+        return linear
 
     def root_scales(self, width: int) -> None:
         return None
@@ -85,6 +89,33 @@ class Sampled:
     def from_arrays(cls, prior_scale: float, groups: Groups, rows: Sequence[Batch]) -> Self:
         samples = tf.constant(groups["posterior"]["samples"])
         return cls(prior_scale, samples, groups["curvature"].get("stiffness"), rows)
+
+
+def sampled_cost(curvature: Curvature, **fit: Any) -> Cost:
+    """With that of predicting from the samples."""
+    forwards = 1.2 * curvature.settings.num_samples
+    return Cost(**fit, prediction_forwards=forwards, prediction_operations=0.0)
+
+
+def solver_cost(curvature: Curvature, sketch: bool, samples: int) -> Cost:
+    """Of making a sketch if asked, and of solving for so many samples with it."""
+    linear, settings, count = curvature.linear, curvature.settings, curvature.examples.count
+    rank = min(settings.rank, count * linear.output_size(curvature.examples.probe.x)) * sketch
+    short, long = sorted((rank, linear.size))
+    passes = (USUAL_PASSES + 1) * bool(samples)
+    # In a dense layer the vectors share one matrix product.
+    dense = linear.flow.multiplications < 2 * linear.flow.factored
+    products = passes * count * samples * (2.5 if dense else 7)
+    vectors = _COPIES * settings.num_samples * linear.size * linear.dtype.size
+    return sampled_cost(
+        curvature,
+        passes=sketch + passes,
+        forwards=PER_EXAMPLE_GRADIENT * (sketch * count + rank) + products,
+        operations=short**2 * (long + 25 * short) + 8 * passes * samples * short * linear.size,
+        steps=passes * math.ceil(count / curvature.batch_size),
+        traces=15 * sketch + 25 * bool(samples),
+        memory=vectors + min(rank * linear.size * linear.dtype.size, settings.memory_budget / 2),
+    )
 
 
 def standard_normal(curvature: Curvature, dtype: str, count: int | None = None) -> Tensor:

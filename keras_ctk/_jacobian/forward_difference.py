@@ -1,0 +1,75 @@
+"""J v as (f(θ + hv) − f(θ))/h: one forward pass for each vector, and no derivative to trace.
+
+Its error depends on the vectors. A posterior sample moves the weights much and the outputs little,
+so the step is chosen, and checked, on the samples that it will be used for.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.devices import has_gpu
+from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._jacobian.checks import move
+from keras_ctk._jacobian.products import Products
+from keras_ctk._jacobian.routes import Point
+from keras_ctk._network.data_flow import Flow
+
+_STEPS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5)
+# An error of 5% in an image moves a variance by about 0.25%.
+_TOLERANCE = 0.05
+_VECTORS, _GROUPS = 8, 4
+# In a lighter network, or one of dense layers, forward mode is as quick.
+_FEWEST_MULTIPLICATIONS = 1e5
+
+
+def forward_differences(
+    products: Products, point: Point, x: Nest, vectors: Tensor, step: float
+) -> list[Tensor]:
+    """Inside a trace, with the shapes of the product `jvp`."""
+    network, base = products.network, products.forward(point.values, x).outputs
+
+    def one(vector: Tensor) -> list[Tensor]:
+        moved = products.forward(move(network, point.values, step * vector * point.scale), x)
+        return [(after - before) / step for after, before in zip(moved.outputs, base, strict=True)]
+
+    dtypes = [network.dtype] * len(base)
+    return tf.map_fn(one, vectors, fn_output_signature=dtypes, parallel_iterations=1)
+
+
+def is_faster(products: Products, flow: Flow) -> bool:
+    """Never under XLA or on a GPU, whose rounding differs from that of the check."""
+    heavy = flow.multiplications - flow.factored >= _FEWEST_MULTIPLICATIONS
+    return heavy and not products.jit_compile and not has_gpu()
+
+
+def best_step(products: Products, point: Point, probe: Nest, samples: Tensor) -> float:
+    """The step that agrees best with reverse mode on the probe; 0 if none is close enough."""
+    network, rng = products.network, np.random.default_rng(0)
+    order = np.linspace(0, len(tf.nest.flatten(probe)[0]) - 1, 4 * _GROUPS).astype(int)
+    x = tf.nest.map_structure(lambda leaf: leaf[order], probe)
+    base, vectors = products.forward(point.values, x), samples[:_VECTORS]
+    pairs = zip(base.outputs, base.masks, strict=True)
+    cotangents = [(mask * rng.choice([-1.0, 1.0], f.shape)).numpy() for f, mask in pairs]
+
+    def exact(example: int) -> Array:
+        group = slice(example // 4 * 4, example // 4 * 4 + 4)  # The shape that has been traced.
+        only = (np.arange(4) == example % 4)[:, None, None]
+        inputs = tf.nest.map_structure(lambda leaf: leaf[group], x)
+        row = products.reverse(point, inputs, [only * u[group] for u in cotangents])
+        return tf.linalg.matvec(vectors, network.flatten(row)).numpy()
+
+    def difference(vector: Tensor, step: float) -> Array:
+        moved = products.forward(move(network, point.values, step * vector * point.scale), x)
+        parts = zip(moved.outputs, base.outputs, cotangents, strict=True)
+        return np.sum([np.sum((a - b) * u, (1, 2)) for a, b, u in parts], 0) / step
+
+    wanted = np.stack([exact(example) for example in range(len(order))], 1)
+    best, least = 0.0, np.inf
+    for step in _STEPS:
+        found = np.stack([difference(vector, step) for vector in vectors])
+        error = float(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1))
+        if error < least:
+            best, least = step, error
+        elif error > 2 * least:  # Rounding has taken over.
+            break
+    return best if least <= _TOLERANCE else 0.0

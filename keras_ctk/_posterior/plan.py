@@ -1,0 +1,90 @@
+"""What a fit will do, and what it will cost on this machine."""
+
+import operator
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._posterior.cost import Cost, Rates
+from keras_ctk._posterior.methods import METHODS
+from keras_ctk._posterior.methods.sampled import solver_cost
+from keras_ctk._posterior.noise import estimates_scales
+from keras_ctk._posterior.prior import Prior
+
+_BYTES_PER_TRACED_OPERATION = 25_000
+_LEAST_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `plan` returns. It prints as a table of all the methods.
+
+    The figures are estimates for a first fit, with its tracing. A solver's are the roughest, since
+    its number of passes is a guess.
+
+    Attributes:
+        method: The method that `fit` will use.
+        passes: Over the training data.
+        seconds: For `fit`, with its checks and its tuning.
+        memory: How many bytes the process will grow by, at the peak of `fit`.
+        seconds_per_prediction: For one example among many.
+        others: The plans of the other methods, by name.
+    """
+
+    method: str
+    passes: int
+    seconds: float
+    memory: int
+    seconds_per_prediction: float
+    others: dict[str, "Plan"] = field(default_factory=dict, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        lines = [
+            f"  {'method':<10}{'passes':>8}{'fit, s':>12}{'memory, GiB':>14}{'prediction, ms':>17}"
+        ]
+        for each in (self, *self.others.values()):
+            lines.append(
+                f"{'*' if each is self else ' '} {each.method:<10}{each.passes:>8}"
+                f"{each.seconds:>12,.0f}{each.memory / 2**30:>14,.2f}"
+                f"{1000 * each.seconds_per_prediction:>17,.2f}"
+            )
+        return "\n".join([*lines, "* is what `fit` will use."])
+
+
+def plan_fit(
+    curvature: Curvature, prior: Prior, method: str, shift_mean: bool, validation: int
+) -> Plan:
+    rates, linear, plans = _measured_rates(curvature), curvature.linear, {}
+    flow = linear.structure.flow
+    batch = curvature.forward_batch_size * flow.activations * linear.dtype.size
+    for name, kind in METHODS.items():
+        cost = kind.cost(curvature, estimates_scales(curvature, prior))
+        if shift_mean:
+            solve = solver_cost(curvature, not kind.repays_compiling, 2)
+            cost = Cost._make([*map(operator.add, cost[:5], solve), *cost[5:]])
+        graphs = _BYTES_PER_TRACED_OPERATION * flow.operations * (cost.traces + 4)
+        plans[name] = Plan(
+            name,
+            cost.passes + 1,
+            cost.seconds(curvature, rates, validation),
+            int(cost.memory + batch + graphs + _LEAST_BYTES),
+            cost.seconds_per_prediction(curvature, rates),
+        )
+    return replace(plans.pop(method), others=plans)
+
+
+def _measured_rates(curvature: Curvature) -> Rates:
+    linear, probe, size = curvature.linear, curvature.examples.probe, curvature.forward_batch_size
+    x, square = probe.take(np.arange(size) % probe.size).x, tf.ones([512, 512])
+    forward = _least_seconds(lambda: linear.forward(linear.point, x).outputs[0].numpy())
+    return Rates(forward / size, _least_seconds(lambda: (square @ square).numpy()) / (2 * 512**3))
+
+
+def _least_seconds(function: Callable[[], Any]) -> float:
+    """The first call traces."""
+    return min(timeit.repeat(function, number=1, repeat=4))

@@ -1,0 +1,123 @@
+"""Choosing a method, planning, progress, and the short cuts of prediction."""
+
+import re
+
+import keras
+import numpy as np
+import oracle
+import problems
+import pytest
+import tensorflow as tf
+import zoo
+from keras import layers
+
+import keras_ctk as ctk
+from keras_ctk._data.step import Step
+from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._wrappers import progress
+
+pytestmark = [
+    pytest.mark.xdist_group("cost"),
+    pytest.mark.filterwarnings("ignore:.*(far less confident|next to no uncertainty)"),
+]
+
+
+def test_auto_keeps_to_a_solver_where_kronecker_cannot_tell_the_noise_and_on_a_gpu(monkeypatch):
+    model = problems.mlp(3, layers.Dense(300, "relu"), layers.Dense(300, "relu"), layers.Dense(1))
+    x, y = problems.regression_data(20_000)
+    bayes = ctk.ConnectivityLaplace(model)
+    assert bayes.plan(x, y).method == "rto"
+    assert bayes.plan(x, y, validation_split=0.1).method == "kronecker"
+    assert ctk.ConnectivityLaplace(model, noise_scale=0.2).plan(x, y).method == "kronecker"
+    assert bayes.plan(np.tile(x, (10, 1)), np.tile(y, 10)).method == "kronecker"
+    monkeypatch.setattr("keras_ctk._posterior.methods.has_gpu", lambda: True)
+    assert bayes.plan(x, y, validation_split=0.1).method == "rto"
+
+
+def test_a_plan_is_what_fit_does_and_changes_nothing():
+    case = problems.classifier()
+    bayes = ctk.ConnectivityLaplace(case.model)
+    plan = bayes.plan(case.x, case.y, verbose=0, class_weight=None)
+    with pytest.raises(RuntimeError, match="not fitted"):
+        bayes.predict(case.x)
+    report = problems.fit(bayes, case.x, case.y).report
+    assert (plan.method, plan.passes) == (report.method, report.passes)
+    other = problems.fit(ctk.ConnectivityLaplace(case.model, method="kronecker"), case.x, case.y)
+    assert plan.others["kronecker"].passes == other.report.passes
+    assert plan.others["rto"].seconds > plan.seconds > plan.seconds_per_prediction > 0
+    assert re.search(r"\* exact .*kronecker.*rto.*low_rank.*diagonal", str(plan), re.DOTALL)
+    with pytest.raises(TypeError, match="epoch"):
+        bayes.plan(case.x, case.y, epoch=3)
+
+
+def test_every_long_phase_shows_the_time_left(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
+    case, held = problems.classifier(), problems.class_data(60, seed=1)
+
+    def run(verbose):
+        for method in ("kronecker", "rto"):
+            bayes = ctk.ConnectivityLaplace(case.model, method=method, rank=5, jit_compile=False)
+            bayes.fit(case.x, case.y, validation_data=held, verbose=verbose)
+        bayes.uncertainty(tf.data.Dataset.from_tensor_slices(case.x).batch(7), verbose=verbose)
+        ctk.pac_bayes_bound(case.model, *held, max_iterations=4, jit_compile=False, verbose=verbose)
+        return capsys.readouterr().out
+
+    printed = run(1)
+    phases = "Checking the model", "Kronecker factors", "Solving for the samples", "Tuning"
+    for phase in (*phases, "validation data", "Predicting", "Tightening", "error of draws"):
+        assert re.search(rf"{phase}[\w ]*\n[^A-Z]*?\d+/100.*?\d+s", printed), phase
+    assert run(0) == ""
+
+
+@pytest.mark.parametrize("method", ["exact", "kronecker"])
+def test_tuning_reads_the_validation_data_once(method, monkeypatch):
+    asked, original = [], Predictor.stream
+    monkeypatch.setattr(Predictor, "stream", lambda *args: asked.append(1) or original(*args))
+    case = problems.regression()
+    bayes = ctk.ConnectivityLaplace(case.model, method=method)
+    problems.fit(bayes, case.x, case.y, validation_data=(case.x_test, case.y_test))
+    assert asked == [1]
+
+
+def test_sequences_of_many_lengths_compile_once():
+    step = Step(lambda x: 2 * x, "auto")
+    chosen = [step.choose(np.ones(shape, "float32")) for shape in ((2, 3), (2, 4), (2, 5), (4, 3))]
+    assert [each is step._compiled for each in chosen] == [True, False, False, True]
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e6])
+def test_forward_differences_are_used_only_where_they_are_accurate(offset, tmp_path):
+    body = layers.Conv1D(24, 5, activation="relu"), layers.Conv1D(48, 5, activation="tanh")
+    head = layers.GlobalAveragePooling1D(), layers.Dense(2), layers.Rescaling(1, offset)
+    model, x = keras.Sequential([keras.Input((32, 2)), *body, *head]), zoo.normal(32, 2)
+    options = {"likelihood": "gaussian", "noise_scale": 0.1, "num_samples": 4}
+    bayes = ctk.LinearizedLaplace(model, method="kronecker", prior_scale=0.1, **options)
+    predictor = problems.fit(bayes, x, model(x))._fitted().predictor
+    assert bool(predictor.difference_step) == (not offset)
+    [(_, jacobian)] = oracle.linearise(model, 2 * x, connectivity=False)
+    want = jacobian @ predictor.covariance.samples.numpy().T / 2
+    for inputs, tolerance in ((2 * x, 0.05), (tf.constant(2 * x), 1e-4)):
+        root = bayes.function_distribution(inputs, "joint").parameters["root"]
+        assert oracle.relative_error(root, want) < tolerance
+    bayes.save(tmp_path / "a.keras")
+    loaded = keras.saving.load_model(tmp_path / "a.keras")
+    np.testing.assert_array_equal(problems.variance(loaded, x), problems.variance(bayes, x))
+
+
+@pytest.mark.parametrize(("units", "activation"), [(10, "softmax"), (40, "sigmoid")])
+def test_fewer_draws_for_many_outputs_stay_near_the_true_average(units, activation):
+    model, x = problems.mlp(3, layers.Dense(units, activation), loss=None), zoo.normal(3)
+    labels = np.arange(13) % 10 if activation == "softmax" else np.zeros((13, units))
+    bayes = problems.fit(ctk.ConnectivityLaplace(model, prior_scale=2.0), x, labels)
+    assert bayes._fitted().predictor.likelihoods[0].draws < 512
+    logits = bayes.function_distribution(x, "outputs").sample(50_000, seed=0)
+    want = np.mean(keras.activations.get(activation)(logits), 0)
+    np.testing.assert_allclose(bayes.predict(x, verbose=0), want, atol=0.015)
+
+
+def test_a_probability_that_underflows_keeps_a_finite_logarithm():
+    model = problems.mlp(1, layers.Dense(2, use_bias=False), loss=None)
+    model.set_weights([np.array([[100.0, -100.0]])])
+    bayes = ctk.ConnectivityLaplace(model, likelihood="categorical", prior_scale=1e-6)
+    problems.fit(bayes, np.full((4, 1), 0.01), np.zeros(4))
+    assert float(bayes(np.ones((1, 1))).log_prob([1])[0]) == pytest.approx(-200, rel=1e-4)
