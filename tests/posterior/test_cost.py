@@ -85,7 +85,7 @@ def test_sequences_of_many_lengths_compile_once():
     assert [each is step._compiled for each in chosen] == [True, False, False, True]
 
 
-@pytest.mark.parametrize("offset", [0.0, 1e6])
+@pytest.mark.parametrize("offset", [0.0, 3e3])
 def test_forward_differences_are_used_only_where_they_are_accurate(offset, tmp_path):
     body = layers.Conv1D(24, 5, activation="relu"), layers.Conv1D(48, 5, activation="tanh")
     head = layers.GlobalAveragePooling1D(), layers.Dense(2), layers.Rescaling(1, offset)

@@ -33,6 +33,13 @@ def dense(case, likelihood, connectivity=True, sigma=1.0, weight=1.0):
     return factors, approximate, *(each[1] * deviations / theta for each in (case.train, case.test))
 
 
+def covariance_of(bayes):
+    """Dense, from the posterior's own factors."""
+    pairs = [list(map(np.atleast_2d, f)) for f in bayes._fitted().predictor.covariance.factors]
+    g = scipy.linalg.block_diag(*(np.kron(left, right) / np.trace(left) for left, right in pairs))
+    return oracle.covariance(g, ALPHA)
+
+
 @pytest.mark.parametrize("wrapper", [ctk.ConnectivityLaplace, ctk.LinearizedLaplace])
 @pytest.mark.parametrize("likelihood", ["gaussian", "categorical", "bernoulli", "one_hot"])
 def test_factors_and_samples_match_the_oracle(wrapper, likelihood):
@@ -53,11 +60,8 @@ def test_factors_and_samples_match_the_oracle(wrapper, likelihood):
         # Each is a mean of 512 squares, which leaves a relative error of at most √(2/512).
         assert oracle.relative_error(got.left, want[0]) < 3 * (2 / 512) ** 0.5
         assert oracle.relative_error(got.right, want[1]) < 3 * (2 / 512) ** 0.5
-    blocks = [
-        np.kron(*map(np.atleast_2d, each)) / np.trace(np.atleast_2d(each.left)) for each in found
-    ]
     rows = jacobian.reshape(-1, jacobian.shape[-1])
-    want = rows @ oracle.covariance(scipy.linalg.block_diag(*blocks), ALPHA) @ rows.T
+    want = rows @ covariance_of(bayes) @ rows.T
     got = bayes.function_distribution(case.x_test, "joint").covariance()
     wishart = np.sqrt((1 + np.trace(want) ** 2 / np.sum(want**2)) / 2000)
     assert oracle.relative_error(got, want) < 2 * wishart
@@ -140,13 +144,13 @@ def test_an_update_adds_the_factors_and_takes_the_posterior_for_its_prior():
     case = problems.regression()
     options = {"noise_scale": 0.3, "num_samples": 2000, "rtol": 1e-3}
     bayes = fitted(case.model, case.x[:30], case.y[:30], **options)
-    before = bayes.function_distribution(case.x[30:], "joint")
+    _, g, train, test = dense(case, "gaussian", sigma=0.3)
+    kernel = train[30:, 0, 0] @ covariance_of(bayes) @ train[30:, 0, 0].T
     bayes.update(case.x[30:], case.y[30:] + 1, verbose=0)
-    kernel, mean = before.covariance().numpy(), before.mean().numpy()[:, 0]
+    mean = case.train[0][30:, 0, 0]
     moved = kernel @ np.linalg.solve(kernel + 0.09 * np.eye(40), case.y[30:] + 1 - mean)
     got = bayes.function_distribution(case.x[30:]).mean()[:, 0] - mean
-    assert oracle.relative_error(got, moved) < 0.02
-    _, g, _, test = dense(case, "gaussian", sigma=0.3)
+    assert oracle.relative_error(got, moved) < 5e-3
     want = oracle.output_covariance(test, oracle.covariance(g, ALPHA))
     assert oracle.relative_error(problems.variance(bayes, case.x_test), want) < 0.15
 
