@@ -95,7 +95,7 @@ def measure(args, name, path):
 
     x = work.test[0][: 256 if name in ("resnet20", "unet") else 2048]
     ours = min(seconds(lambda: bayes.predict(x, verbose=0)) for _ in range(2))
-    many = work.train[0][: 8 * len(x)]
+    many = np.concatenate([x] * 8)
     plain = min(seconds(lambda n=n: model.predict(many, n, 0)) for n in (32, 128, 512) * 2) / 8
     found["forward_passes_per_sample"] = ours / plain / 32
     found["planned_over_true_prediction"] = plan.seconds_per_prediction * len(x) / ours

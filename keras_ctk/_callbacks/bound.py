@@ -4,16 +4,16 @@ import inspect
 import math
 from typing import Any
 
-import keras
-
 from keras_ctk._bounds.independence import warn_if_repeated
 from keras_ctk._bounds.result import Bound
+from keras_ctk._callbacks.final_weights import LoggingCallback
 from keras_ctk._data.examples import Examples, open_examples
-from keras_ctk._network.model_structure import expected_inputs, weights_are_finite
+from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._network.suitability import weights_are_finite
 from keras_ctk._wrappers.pac_bayes import Bounder, pac_bayes_bound
 
 
-class BoundCallback(keras.callbacks.Callback):
+class BoundCallback(LoggingCallback):
     """Logs a certificate after every epoch, and the network's holdout bound beside it.
 
     The t-th look spends δ/(t(t + 1)), counted across `fit` calls. So with probability 1 − δ the
@@ -28,7 +28,7 @@ class BoundCallback(keras.callbacks.Callback):
         **options: Those of `pac_bayes_bound` that shape the posterior and the computation.
 
     Attributes:
-        result: The latest `Bound`, or None.
+        result: The latest `Bound`; None if there is none, or if earlier weights were restored.
         looks: t so far. Set it when a run resumes in a new process.
     """
 
@@ -53,6 +53,7 @@ class BoundCallback(keras.callbacks.Callback):
         self.looks = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
         if self._examples is None:
             reading = expected_inputs(self.model), self._steps, self._bounder.batch_size
             self._examples = open_examples(self._data, *reading)
@@ -61,7 +62,10 @@ class BoundCallback(keras.callbacks.Callback):
         if self.model.built and weights_are_finite(self.model):
             self._bounder.prepare(self.model, self._examples)  # Refuses before an epoch is spent.
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def _return_to(self, epoch: int) -> None:
+        self.result = None  # It holds a whole posterior, so only the latest is kept.
+
+    def _figures(self) -> dict[str, float]:
         assert self._examples is not None
         self.looks, self.result = self.looks + 1, None
         found = math.nan, math.nan
@@ -69,4 +73,4 @@ class BoundCallback(keras.callbacks.Callback):
             delta = self._bounder.delta / (self.looks * (self.looks + 1))
             self.result = self._bounder(self.model, self._examples, None, delta, 0)
             found = self.result.bound, self.result.holdout_bound
-        logs[self._name], logs[f"{self._name}_holdout"] = found
+        return {self._name: found[0], f"{self._name}_holdout": found[1]}

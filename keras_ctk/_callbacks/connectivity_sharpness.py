@@ -11,8 +11,8 @@ from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.examples import in_memory
 from keras_ctk._jacobian.linearisation import Linearisation, Space
 from keras_ctk._linalg.estimate import Estimate
-from keras_ctk._network.model_structure import weights_are_finite
 from keras_ctk._network.subset import Subset
+from keras_ctk._network.suitability import weights_are_finite
 from keras_ctk._sharpness.connectivity import Options
 from keras_ctk._sharpness.estimators import Estimator, EstimatorName
 from keras_ctk._sharpness.rounds import Rounds
@@ -70,6 +70,7 @@ class CSCallback(SamplingCallback):
         self._rounds: Rounds | None = None
 
     def on_train_end(self, logs: Any = None) -> None:
+        super().on_train_end(logs)
         prepared, self._prepared, self._rounds = self._prepared, None, None
         if prepared is not None and weights_are_finite(self.model):
             try:
@@ -84,10 +85,11 @@ class CSCallback(SamplingCallback):
         self._prepared = self._options.prepare(self.model, self._probe)
 
     def _measure(self, batches: list[Batch], whole: bool) -> Estimate:
-        assert self._prepared is not None
-        linear, estimator = self._prepared
-        self._rounds = self._rounds or self._plan(estimator, batches, whole)
-        estimate = self._rounds(linear.now().point)
+        # After training has ended, nothing is kept.
+        linear, estimator = self._prepared or self._options.prepare(self.model, self._probe)
+        rounds = self._rounds or self._plan(estimator, batches, whole)
+        self._rounds = rounds if self._prepared else None
+        estimate = rounds(linear.now().point)
         return Estimate(estimate.value, math.sqrt(estimate.variance))
 
     def _plan(self, estimator: Estimator, batches: list[Batch], whole: bool) -> Rounds:

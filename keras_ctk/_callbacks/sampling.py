@@ -3,20 +3,26 @@
 import math
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from keras_ctk._base import arguments, seeds
 from keras_ctk._base.types import Nest
+from keras_ctk._base.warnings import warn
 from keras_ctk._callbacks.capture_batches import on_next_train_step
+from keras_ctk._callbacks.final_weights import LoggingCallback
 from keras_ctk._data.arrays import as_batch
 from keras_ctk._data.batch import Batch, Reservoir
 from keras_ctk._data.examples import open_examples, row_weights
+from keras_ctk._data.outliers import OutlierScore
 from keras_ctk._linalg.estimate import Estimate
-from keras_ctk._network.model_structure import expected_inputs, weights_are_finite
+from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._network.suitability import weights_are_finite
+
+_MOST_OUTLYING = 0.25
+"""The outliers' summed squares, beside those of all typical examples."""
 
 
-class SamplingCallback(keras.callbacks.Callback):
+class SamplingCallback(LoggingCallback):
     _labelled = False
 
     def __init__(
@@ -43,6 +49,8 @@ class SamplingCallback(keras.callbacks.Callback):
         raise NotImplementedError
 
     def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self._outliers: tuple[OutlierScore, float] | None = None
         self._rng = seeds.generator(self._seed, "callback")
         self._reservoir, self._seen = Reservoir(self._max_examples), 0
         self._ready = False
@@ -54,14 +62,24 @@ class SamplingCallback(keras.callbacks.Callback):
         if self._kept is None and (self._given is None or not self._ready):
             on_next_train_step(self.model, self._on_batch)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def _figures(self) -> dict[str, float]:
         found = Estimate(math.nan, math.nan)
         if self._ready and (self._given or self._seen):
             whole = self._seen <= self._max_examples
+            if self._kept is None and not whole:
+                self._warn_of_outliers()
             self._kept = self._kept or self._given or (self._reservoir.batches(), whole)
             if weights_are_finite(self.model):
                 found = self._measure(*self._kept)
-        logs[self._name], logs[f"{self._name}_stderr"] = found.value, found.stderr
+        return {self._name: found.value, f"{self._name}_stderr": found.stderr}
+
+    def _warn_of_outliers(self) -> None:
+        if self._outliers and self._outliers[1] > _MOST_OUTLYING * self._seen:
+            warn(
+                "A few training examples are far larger than the rest. The callback's uniform "
+                f"sample may miss them, and {self._name!r} and its error may then be far too low. "
+                "Pass the data to the callback, which then samples them more often."
+            )
 
     def _on_batch(self, x: Nest, y: Nest, weight: Nest) -> None:
         if self._given is None:
@@ -70,6 +88,8 @@ class SamplingCallback(keras.callbacks.Callback):
             batch = as_batch(x, y if self._labelled else None, kept, None)
             counts = row_weights(batch if per_example else Batch(batch.x)) > 0
             self._seen += int(counts.sum())
+            score, mass = self._outliers or (OutlierScore(batch), 0.0)
+            self._outliers = score, mass + float(score(batch) @ counts)
             self._reservoir.offer(batch, self._rng.random(batch.size) * counts)
         else:
             batch = self._given[0][0]

@@ -10,9 +10,10 @@ from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._continual.memory import Memory
 from keras_ctk._curvature.fisher import fisher_with_context
+from keras_ctk._data.fingerprint import digest
 from keras_ctk._network import copying
 from keras_ctk._network.call import in_inference
-from keras_ctk._network.model_structure import check_model
+from keras_ctk._network.suitability import check_model
 from keras_ctk._saving import file_format
 from keras_ctk._saving.file_format import serializable
 from keras_ctk._saving.safe_saving import SafeSaving
@@ -186,12 +187,35 @@ class EWC(SafeSaving):
     def save_own_variables(self, store: Any) -> None:
         self._follow_model()
         facts, arrays = self._memory.stored(self.model)
+        facts["weights_crc"] = digest(self.model.get_weights())  # Keras itself stores those.
         file_format.write(store, "EWC", facts, anchor=arrays)
 
     def load_own_variables(self, store: Any) -> None:
         facts, arrays = file_format.read(store, "EWC")
         self._memory.load(self.model, facts, arrays["anchor"])
+        self._memory.weights_crc = facts.get("weights_crc")
         self._retrace()
+
+    def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
+        """Take the model's weights and the penalty from a file, or on an error keep both."""
+        self._follow_model()
+        variables = (
+            [*self.model.variables, *getattr(self.optimizer, "variables", ())]
+            if self.compiled
+            else self.model.variables
+        )
+        before, memory = [each.numpy() for each in variables], self._memory.stored(self.model)
+        try:
+            super().load_weights(filepath, skip_mismatch, **kwargs)
+            if self._memory.weights_crc not in (None, digest(self.model.get_weights())):
+                raise ValueError(
+                    f"The model's weights in {filepath} are damaged. Load another copy."
+                )
+        except BaseException:
+            for variable, value in zip(variables, before, strict=True):
+                variable.assign(value)
+            self._memory.load(self.model, *memory)
+            raise
 
     def _while_saving(self) -> Any:
         return copying.without_optimizers(self.model)

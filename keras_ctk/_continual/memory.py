@@ -33,6 +33,8 @@ class Memory:
     def __init__(self, model: keras.Model, damped: bool) -> None:
         self._damped, self.tasks = damped, 0
         self.entries: dict[int, Entry] = {}
+        self.weights_crc: int | None = None
+        """Of the model's weights in the file that was last loaded."""
         for variable in model.trainable_weights:
             self.entry(variable)
 

@@ -20,7 +20,7 @@ from keras_ctk._data.step import Step
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._likelihoods.base import Likelihood
-from keras_ctk._network.network import Forward
+from keras_ctk._network.network import ALTERED, Forward
 
 DEFAULT_BATCH_SIZE = 512
 USUAL_PASSES = 20
@@ -213,7 +213,7 @@ class Curvature:
         if not np.isfinite(totals.loss).all():
             raise ValueError(
                 "The model's outputs are NaN or infinite on some examples. Check that the inputs "
-                "are scaled as they were in training."
+                f"are scaled as they were in training. {ALTERED}"
             )
         if not totals.labels.all():
             raise ValueError(
@@ -238,5 +238,6 @@ def check_finite(values: Array | Tensor) -> None:
     if not np.isfinite(values).all():
         raise ValueError(
             "The model's gradient is NaN or infinite on some examples. Check that the inputs are "
-            "scaled as they were in training, and look for a square root or logarithm of zero."
+            "scaled as they were in training, and look for a square root or logarithm of zero. "
+            + ALTERED
         )

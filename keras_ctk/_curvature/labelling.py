@@ -13,6 +13,7 @@ from keras_ctk._base.types import Array, Nest
 from keras_ctk._data.batch import Batch, absent
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._likelihoods.labels import blanked
 from keras_ctk._network.heads import Head
 
 
@@ -59,7 +60,7 @@ class Labeller:
                 present = np.ones((batch.size, math.prod(shapes[n]) // width, 1))
                 targets = 0 * present
             else:
-                targets, present = likelihood.targets(y, shapes[n], width)
+                targets, present = self._targets(n, batch.x, y, weights[n], shapes[n], width)
             weight = present * _positions(weights[n], present.shape)
             if self.class_weight is not None:
                 table = np.array([self.class_weight.get(k, 1.0) for k in range(max(width, 2))])
@@ -70,6 +71,17 @@ class Labeller:
             labelled.weight.append(weight.astype(dtype))
         return labelled
 
+    def _targets(
+        self, head: int, x: Nest, y: Array, weight: Array | None, *form: Any
+    ) -> tuple[Array, Array]:
+        """A label under a zero weight or the model's mask may be anything."""
+        targets = self.likelihoods[head].targets
+        y = y if weight is None else blanked(y, weight > 0)
+        try:
+            return targets(y, *form)
+        except ValueError:
+            return targets(blanked(y, self.linear.masks(x)[head].numpy() > 0), *form)
+
 
 def require_labels(batch: Batch) -> None:
     if absent(batch.y):
@@ -79,6 +91,14 @@ def require_labels(batch: Batch) -> None:
 def labels_by_head(batch: Batch, heads: Sequence[Head]) -> list[Array]:
     require_labels(batch)
     return for_each_head("y", batch.y, heads, shared=False)
+
+
+def counted_labels(batch: Batch, heads: Sequence[Head]) -> list[Array]:
+    """With 0 in place of those whose weight is 0."""
+    given = None if absent(batch.weight) else batch.weight
+    weights = for_each_head("sample_weight", given, heads, shared=True)
+    pairs = zip(labels_by_head(batch, heads), weights, strict=True)
+    return [y if weight is None else blanked(y, weight > 0) for y, weight in pairs]
 
 
 def for_each_head(name: str, value: Nest, heads: Sequence[Head], *, shared: bool) -> list[Any]:
@@ -117,5 +137,10 @@ def compiled_losses(model: keras.Model, heads: list[Head]) -> list[Any]:
     loss = vars(model).get("loss")
     if isinstance(loss, Mapping) and set(loss) < {head.name for head in heads}:
         loss = {head.name: loss.get(head.name) for head in heads}
-    losses = for_each_head("loss", loss, heads, shared=True)
-    return [None if each is None else keras.losses.get(each) for each in losses]
+    return list(map(_loss_object, for_each_head("loss", loss, heads, shared=True), heads))
+
+
+def _loss_object(loss: Any, head: Head) -> Any:
+    if isinstance(loss, str) and loss.lower() in ("crossentropy", "ce"):  # As `compile` reads them.
+        loss = "binary_crossentropy" if head.width == 1 else "categorical_crossentropy"
+    return None if loss is None else keras.losses.get(loss)

@@ -13,17 +13,23 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import JitCompile
 from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE, Curvature, Settings
-from keras_ctk._curvature.labelling import Labeller, compiled_losses, for_each_head, labels_by_head
-from keras_ctk._data.batch import Batch, absent
-from keras_ctk._data.examples import open_examples
+from keras_ctk._curvature.labelling import (
+    Labeller,
+    compiled_losses,
+    counted_labels,
+    for_each_head,
+)
+from keras_ctk._data.batch import absent, rebatch
+from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._jacobian.cache import structure_of
 from keras_ctk._jacobian.linearisation import Linearisation, Space
 from keras_ctk._likelihoods import choice
 from keras_ctk._likelihoods.base import Likelihood
-from keras_ctk._network.model_structure import check_model, expected_inputs
+from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.network import Reading
 from keras_ctk._network.subset import Subset, check_subset
+from keras_ctk._network.suitability import check_model
 
 
 @dataclass(frozen=True)
@@ -48,28 +54,33 @@ class CurvatureOptions:
     def linearise(
         self,
         model: keras.Model,
-        probe: Batch,
+        examples: Examples,
         space: Space,
         compiled: keras.Model | None = None,
         wrapper: keras.Model | None = None,
         monitor: Monitor | None = None,
         check: bool = True,
+        known: Sequence[Likelihood] = (),
     ) -> tuple[Linearisation, list[Likelihood]]:
         """Choose the likelihoods, and linearise the model where they read it.
 
-        `compiled` is the model that holds the loss, if that is another; `wrapper` is the one that
-        is being fitted. Without `check` the self-checks are left for later.
+        Args:
+            compiled: The model that holds the loss, if that is another.
+            wrapper: The one that is being fitted.
+            check: False leaves the self-checks and the loss's masks for later.
+            known: The likelihoods, if they are not to be chosen.
         """
-        monitor = monitor or Monitor()
+        monitor, probe = monitor or Monitor(), examples.probe
         monitor.begin_phase("Checking the model")
         structure = structure_of(model, probe.x)
-        unlabelled = [None] * len(structure.heads)
-        labels = unlabelled if absent(probe.y) else labels_by_head(probe, structure.heads)
-        heads = structure.heads
+        heads, losses = (
+            structure.heads,
+            compiled_losses(model if compiled is None else compiled, structure.heads),
+        )
         given = for_each_head("likelihood", self.likelihood, heads, shared=True)
-        losses = compiled_losses(model if compiled is None else compiled, heads)
-        choose = partial(choice.choose_likelihood, raw=self.outputs == "raw")
-        likelihoods = list(map(choose, heads, given, losses, labels))
+        labels = [None] * len(heads) if absent(probe.y) else counted_labels(probe, heads)
+        choose = partial(choice.choose_likelihood, outputs=self.outputs)
+        likelihoods = list(known or map(choose, heads, given, losses, labels))
         outputs = sum(math.prod(head.shape) for head in heads)
         likelihoods = [e.sized_for(outputs, structure.flow.multiplications) for e in likelihoods]
         monitor.on_progress(0.3)
@@ -86,9 +97,18 @@ class CurvatureOptions:
             wrapper=wrapper,
             trusted=None if check else {},
         )
+        linear = linear.for_inputs_of(examples.largest)
         monitor.on_progress(0.95)
-        if check:
-            linear.warn_if_flat()
+        if not check:
+            return linear, likelihoods
+        linear.warn_if_flat()
+        size = linear.product_batch_size(0, self.memory_budget, DEFAULT_BATCH_SIZE)
+        for n, head in enumerate(() if absent(probe.y) else heads):
+            batches = (
+                (counted_labels(batch, heads)[n], linear.output_shapes(batch.x)[n])
+                for batch in rebatch(examples, size)
+            )
+            likelihoods[n] = choice.with_masked_labels(likelihoods[n], head, losses[n], batches)
         return linear, likelihoods
 
     def settings(
@@ -126,7 +146,7 @@ def open_curvature(
     examples = open_examples((x, y, sample_weight), expected_inputs(model), steps, batch_size)
     if unlabelled and absent(examples.probe.y):
         raise ValueError(unlabelled)
-    linear, likelihoods = options.linearise(model, examples.probe, space, compiled)
+    linear, likelihoods = options.linearise(model, examples, space, compiled)
     settings = options.settings(linear, likelihoods, batch_size)
     settings = replace(settings, noise=np.nan_to_num(settings.noise, nan=1.0))
     return Curvature.of(Labeller(linear, likelihoods, optional=True), examples, settings)

@@ -40,8 +40,11 @@ def as_batch(x: Any, y: Any, weight: Any, num_inputs: int | None) -> Batch:
 
 
 def check_values(batch: Batch, start: int) -> None:
-    """Refuse NaN, infinity and negative weights. `start` is the first example's position."""
-    for name, part in zip(_NAMES, batch, strict=False):
+    """Refuse NaN, infinity and negative weights. `start` is the first example's position.
+
+    Labels are checked where it is known which of them count.
+    """
+    for name, part in (("x", batch.x), ("sample_weight", batch.weight)):
         for leaf in tf.nest.flatten(part):
             if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
                 row = start + np.argwhere(~np.isfinite(leaf))[0, 0]

@@ -1,5 +1,6 @@
 """A batch of examples in host memory, and ways to cut and join batches."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,10 @@ def _take(part: Nest, rows: Array | slice) -> Nest:
 
 def example_shapes(nest: Nest) -> tuple[tuple[int | None, ...], ...]:
     return tuple(tuple(leaf.shape[1:]) for leaf in tf.nest.flatten(nest))
+
+
+def example_size(nest: Nest) -> int:
+    return sum(math.prod(leaf.shape[1:]) for leaf in tf.nest.flatten(nest))
 
 
 def absent(part: Nest) -> bool:

@@ -1,5 +1,6 @@
 """A fixed set of examples that can be passed over many times."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -10,8 +11,9 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
-from keras_ctk._data.batch import Batch, Reservoir, absent, rebatch
+from keras_ctk._data.batch import Batch, Reservoir, absent, example_size, rebatch
 from keras_ctk._data.fingerprint import checksum
+from keras_ctk._data.outliers import OutlierScore
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.recording import Recording
 from keras_ctk._data.sources import Source, checked, open_source
@@ -28,6 +30,7 @@ class Examples:
         count: The number of examples.
         probe: A few examples of one shape from all over the data, for the self-checks.
         uniform: Whether all the examples have that shape.
+        largest: How many numbers the largest example's inputs have.
     """
 
     def __init__(self, source: Source, steps_name: str = "steps") -> None:
@@ -39,7 +42,7 @@ class Examples:
             self._read = Recording(first)
             first = self._read()
         self._may_change = source.arrays is None and source.repeatable
-        self.count = 0
+        self.count = self.largest = 0
         self._total_weight: float | None = None
         layouts, self._checksum = set(), 0
         reservoir, rng = Reservoir(_PROBE_SIZE), np.random.default_rng(0)
@@ -51,6 +54,7 @@ class Examples:
                 )
             self.count += batch.size
             layouts.add(batch.layout)
+            self.largest = max(self.largest, example_size(batch.x))
             reservoir.offer(batch, rng.random(batch.size))
             if self._may_change:
                 self._checksum += checksum(batch)
@@ -101,16 +105,31 @@ class Examples:
         return self.total_weight if plain else self.count
 
     def draw(self, count: int, rng: np.random.Generator) -> Iterator[Batch]:
-        """`count` examples, drawn independently in proportion to their weights and without them."""
-        marks = np.sort(rng.random(count)) * self.total_weight
+        """`count` examples, drawn independently in proportion to their weights and without them.
+
+        If there are outliers, a third of the draws go to those, and weights make up for it.
+        """
+        boost = self.total_weight / 2 / self._outlier_mass if self._outlier_mass else 0.0
+        marks = np.sort(rng.random(count)) * self.total_weight * (1.5 if boost else 1)
         passed = 0.0
         for batch in self:
-            ends = passed + np.cumsum(row_weights(batch))
+            odds = 1 + boost * self._outlier_score(batch) if boost else np.ones(batch.size)
+            ends = passed + np.cumsum(row_weights(batch) * odds)
             here = marks[np.searchsorted(marks, passed) : np.searchsorted(marks, ends[-1])]
             rows = rng.permutation(np.searchsorted(ends, here, side="right"))
+            weighted = Batch(batch.x, batch.y, 1 / odds if boost else ())
             for start in range(0, len(rows), 256):
-                yield Batch(batch.x, batch.y).take(rows[start : start + 256])
+                yield weighted.take(rows[start : start + 256])
             passed = ends[-1]
+
+    @functools.cached_property
+    def _outlier_score(self) -> OutlierScore:
+        return OutlierScore(self.probe)
+
+    @functools.cached_property
+    def _outlier_mass(self) -> float:
+        batches = rebatch(self, 4096)
+        return float(sum(row_weights(batch) @ self._outlier_score(batch) for batch in batches))
 
 
 def open_examples(

@@ -44,7 +44,7 @@ def run(
             waiting.append(batch)
             yield feed
 
-    for result in step.replicas.each(step.choose, feeds(), args):
+    for result in step.replicas.each(step.choose_tried, feeds(), args):
         yield waiting.popleft(), result
 
 
@@ -58,7 +58,7 @@ def total(
     """The sum of a step's results over all batches. It stays on the device."""
     if step.replicas is not None:
         feeds = (feed for _, feed in _feeds(batches, size, rng))
-        return step.replicas.total(step.choose, feeds, args)
+        return step.replicas.total(step.choose_tried, feeds, args)
     sums = None
     for _, result in run(step, batches, size, *args, rng=rng):
         sums = result if sums is None else tf.nest.map_structure(tf.add, sums, result)

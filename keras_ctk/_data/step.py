@@ -52,17 +52,38 @@ class Step:
         jit_compile: JitCompile,
         shared: Compiled | None = None,
         replicas: Replicas | None = None,
+        recover: Callable[[Exception, Any], tuple[JitCompile, Compiled] | None] | None = None,
     ) -> None:
-        self.jit_compile, self.replicas = jit_compile, replicas
-        shared = shared or Compiled()
-        self._graph = Traced(function, graphs=shared.graphs, fixed_after=1)
+        self.replicas, self._function, self._recover = replicas, function, recover
+        self._configure(jit_compile, shared or Compiled())
+
+    def _configure(self, jit_compile: JitCompile, shared: Compiled) -> None:
+        self.jit_compile = jit_compile
+        self._graph = Traced(self._function, graphs=shared.graphs, fixed_after=1)
         self._compiled = Traced(self._graph, xla=True, graphs=shared.xla_graphs, fixed_after=1)
         self._failures = shared.failures
         self._shapes: set[Any] = set()
         self._example_shapes: Any = None
+        self._tried: set[Any] = set()
 
     def __call__(self, *args: Nest) -> Nest:
-        return self.choose(*args)(*args)
+        """If it fails, `recover` may say how to set it up again."""
+        while True:
+            try:
+                return self.choose(*args)(*args)
+            except XLA_ERRORS as error:
+                again = self._recover and self._recover(error, args[0])
+                if not again:
+                    raise
+                self._configure(*again)
+
+    def choose_tried(self, *args: Nest) -> Traced:
+        """As `choose`, for a caller that runs it elsewhere and so cannot recover."""
+        shapes = tuple(np.shape(leaf) for leaf in tf.nest.flatten(args[0]))
+        if self._recover and shapes not in self._tried:
+            self(*args)
+            self._tried.add(shapes)
+        return self.choose(*args)
 
     def choose(self, *args: Nest) -> Traced:
         """The function that serves arguments like these."""

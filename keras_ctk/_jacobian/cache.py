@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Nest
 from keras_ctk._jacobian.products import Traces
-from keras_ctk._network.model_structure import ModelStructure, check_model
+from keras_ctk._network.model_structure import ModelStructure
+from keras_ctk._network.suitability import check_model
 
 _known: "weakref.WeakKeyDictionary[keras.Model, tuple[Any, ModelStructure]]" = (
     weakref.WeakKeyDictionary()
@@ -22,7 +23,7 @@ def structure_of(model: keras.Model, x: Nest) -> ModelStructure:
     kind = repr(tf.nest.map_structure(lambda leaf: (leaf.dtype.str, leaf.shape[1:]), x))
     if model in _known:
         known_kind, structure = _known[model]
-        if known_kind == kind and structure.describes(model, x):
+        if known_kind == kind and structure.describes(model):
             return structure
     structure = ModelStructure(model, x)
     _known[model], _traces[model] = (kind, structure), {}

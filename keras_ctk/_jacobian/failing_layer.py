@@ -10,14 +10,14 @@ from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._jacobian.differences import matches_differences
 from keras_ctk._network.call import PureModel, describe
 from keras_ctk._network.model_structure import same_outputs
-from keras_ctk._network.network import Network
+from keras_ctk._network.network import ALTERED, Network
 
 
 def not_finite(pure: PureModel, values: list[Tensor], x: Nest) -> ValueError:
     failing = _first(layer for layer, out in pure.by_layer(values, x) if not np.isfinite(out).all())
     return ValueError(
         f"The model's outputs hold NaN or infinity, first in {failing}. Check that layer's "
-        "statistics, and that the inputs are scaled as they were in training."
+        f"statistics, and that the inputs are scaled as they were in training. {ALTERED}"
     )
 
 

@@ -12,10 +12,10 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import JitCompile, Nest, Outputs, Tensor
 from keras_ctk._base.warnings import warn
-from keras_ctk._data.batch import Batch, example_shapes, repeat_rows
+from keras_ctk._data.batch import Batch, example_shapes, example_size, repeat_rows
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.replicas import replicas_for
-from keras_ctk._data.run import batch_size_within
+from keras_ctk._data.run import Feed, batch_size_within
 from keras_ctk._data.step import Compiled, Step
 from keras_ctk._data.traced import Traced
 from keras_ctk._jacobian.cache import structure_of, traces_of
@@ -24,16 +24,21 @@ from keras_ctk._jacobian.forward_difference import forward_differences
 from keras_ctk._jacobian.products import Products, Traces
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._network.features import are_features
+from keras_ctk._network.identity import attributes
+from keras_ctk._network.internals import MODEL_LOCK
 from keras_ctk._network.model_structure import (
     ModelStructure,
     expected_inputs,
+    first_rows,
     plain_outputs,
-    same_outputs,
 )
 from keras_ctk._network.network import Forward, Network, Reading, check_logits
 from keras_ctk._network.subset import Subset, resolve_subset
+from keras_ctk._network.suitability import check_finite_weights
 
 Space = Literal["connectivity", "weights"]
+SMALL_WORK = 2**26
+"""Bytes that a step may always take. They are part of the constant above `memory_budget`."""
 _ROW_BYTES = 128 * 2**20
 _MOST_COLUMNS = 4096
 
@@ -79,6 +84,7 @@ class Linearisation:
             if reading.logits:
                 check_logits(head)
         self.model = structure.pure.model
+        check_finite_weights(structure.pure, values or structure.pure.snapshot())
         self.structure = structure
         self.space = space
         indices, values = resolve_subset(structure, subset), values or structure.pure.snapshot()
@@ -96,14 +102,13 @@ class Linearisation:
         self.network = self.products.network
         self.size, self.dtype = self.network.size, self.network.dtype
         self.point = self._point(values)
-        self.probe = x
+        self.probe = first_rows(x, max(len(tf.nest.flatten(structure.example)[0]), 1))
         self.factors: list[float] | None = None
         shallow = set(indices) <= structure.last_layers() < structure.flow.reaching
         self.dense_uses = "jvp" if shallow and self.size <= _MOST_COLUMNS else "rows"
-        self._difference_step = 0.0
+        self._difference_step, self._growth = 0.0, 1.0
         self._steps: list[Step] = []
-        self._reference_inputs = tf.nest.map_structure(lambda leaf: leaf[:8], x)
-        self._reference_outputs = plain_outputs(structure.pure, values, self._reference_inputs)
+        self._verified: list[Any] = [None, None]  # Shared with its copies.
         self._output_shapes = {
             example_shapes(structure.example): [h.shape for h in structure.heads]
         }
@@ -152,6 +157,11 @@ class Linearisation:
     def forward(self, point: Point, x: Nest) -> Forward:
         return self.products.forward(point.values, x)
 
+    def masks(self, x: Nest) -> list[Tensor]:
+        """Those of `forward`, from a graph that leaves out what they do not need."""
+        masks = self.traced(lambda x, point: self.forward(point, x).masks, key="masks")
+        return masks(x, self.point)
+
     def jvp(self, point: Point, x: Nest, vectors: Tensor) -> list[Tensor]:
         if self._difference_step:
             return forward_differences(self.products, point, x, vectors, self._difference_step)
@@ -196,11 +206,28 @@ class Linearisation:
         `key` must name the function and everything that it reads besides its arguments and this
         network. Later steps with the same key are then neither traced nor compiled again.
         """
-        routes = [self.products.route(product) for product in uses]
-        mode = all(route.xla for route in routes) and self.products.jit_compile
-        shared = self._shared(key and (key, *(route.name for route in routes)))
-        self._steps.append(Step(function, mode, shared, self._replicas))
+
+        def configuration() -> tuple[JitCompile, Compiled]:
+            routes = [self.products.route(product) for product in uses]
+            mode = all(route.xla for route in routes) and self.products.jit_compile
+            return mode, self._shared(key and (key, *(route.name for route in routes)))
+
+        def recover(error: Exception, feed: Feed) -> tuple[JitCompile, Compiled] | None:
+            return configuration() if self.fall_back(uses, feed.x, error) else None
+
+        self._steps.append(Step(function, *configuration(), self._replicas, recover))
         return self._steps[-1]
+
+    def fall_back(self, uses: Sequence[str], x: Nest, error: Exception) -> bool:
+        """Whether a product that has failed on `x` now has another route."""
+        try:
+            self.forward(self.point, x)
+        except tf.errors.OpError as cause:
+            raise ValueError(
+                "The model cannot be called on some of `x`. Check its shape and its range, such "
+                f"as that of an embedding's indices. TensorFlow says: {cause.message[-400:]}"
+            ) from cause
+        return self.products.fall_back(uses, error)
 
     def plain_step(self, function: Callable[..., Nest], key: Hashable) -> Step:
         """A step without XLA: a single forward pass is over before it would have compiled."""
@@ -241,7 +268,8 @@ class Linearisation:
         """Each example once for each of its outputs, whose number is in `extra`."""
         for batch in batches:
             counts = np.full(batch.size, self.output_size(batch.x))
-            for piece, numbers in repeat_rows(batch, counts, 256):
+            size = batch_size_within(SMALL_WORK, 8 * example_size(batch), 256)
+            for piece, numbers in repeat_rows(batch, counts, size):
                 yield piece._replace(extra=numbers)
 
     def product_batch_size(
@@ -249,7 +277,7 @@ class Linearisation:
     ) -> int:
         """A batch size at which products with this many vectors stay well inside the budget."""
         numbers = self.flow.activations * (vectors + 2) + self._prefix_activations(features)
-        return batch_size_within(budget / 8, numbers * self.dtype.size, most)
+        return self._batch_size(budget, budget / 8, numbers, most)
 
     def batch_size_for(self, product: str, budget: float, most: int, features: bool = False) -> int:
         """The same for per-example gradients. They are slower once they outgrow the caches."""
@@ -257,7 +285,18 @@ class Linearisation:
         whole = self.flow.reaching <= set(self.network.indices)
         if product != "rows" and whole and self.products.route(product).name == "vectorised":
             numbers -= self.flow.factored
-        return batch_size_within(min(budget / 8, _ROW_BYTES), numbers * self.dtype.size, most)
+        return self._batch_size(budget, min(budget / 8, _ROW_BYTES), numbers, most)
+
+    def for_inputs_of(self, size: int) -> Self:
+        """With batch sizes for examples of this many numbers. Attention grows with its square."""
+        ratio = max(size / max(example_size(self.structure.example), 1), 1)
+        return self._with(_growth=ratio ** (2 if self.structure.flow.attention else 1))
+
+    def _batch_size(self, budget: float, share: float, numbers: float, most: int) -> int:
+        needed = numbers * self._growth * self.dtype.size
+        remedy = "Lower `num_samples`, use shorter or smaller inputs"
+        arguments.within_budget("A single example", needed, max(budget, SMALL_WORK), remedy)
+        return batch_size_within(share, needed, most)
 
     def _prefix_activations(self, features: bool) -> float:
         return 0.0 if features or self.prefix is None else self.structure.flow.activations
@@ -279,16 +318,24 @@ class Linearisation:
                 "`subset`."
             )
 
+    def check_if_traced(self) -> None:
+        """A new trace shows the model as it is now, with any change to a global that it reads."""
+        if self._verified[0] != self.structure.pure.calls:
+            self.check_unchanged()
+
     def check_unchanged(self) -> None:
         """Refuse to go on if the model, given the snapshot's weights, is another function."""
-        with tf.init_scope():
-            outputs = plain_outputs(self.structure.pure, self.point.values, self._reference_inputs)
-        if not same_outputs(self._reference_outputs, outputs, 1e-4):
-            raise RuntimeError(
-                f"The model {self.model.name!r} has changed since `fit` in more than its weights, "
-                "for instance by a new `adapt`. The posterior belongs to the old function: call "
-                "`fit` again."
-            )
+        with MODEL_LOCK, tf.init_scope():
+            if self._verified == [self.structure.pure.calls, attributes(self.model)]:
+                return
+            if self.structure.is_same_function():
+                self._verified[:] = self.structure.pure.calls, attributes(self.model)
+                return
+        raise RuntimeError(
+            f"The model {self.model.name!r} has changed since `fit` in more than its weights, "
+            "for instance by a new `adapt`. The posterior belongs to the old function: call "
+            "`fit` again."
+        )
 
     def _point(self, values: list[Tensor]) -> Point:
         theta = self.network.flatten(self.network.chosen(values))

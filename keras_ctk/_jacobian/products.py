@@ -148,6 +148,20 @@ class Products:
             )
         return chosen
 
+    def fall_back(self, products: Sequence[str], error: Exception) -> bool:
+        """After a failure at other shapes than were checked: move one product to a later route."""
+        for product in products:
+            name = self.route(product).name
+            for xla in (True, False):
+                self._traces.broken[product, name, xla] = f"by {name}: {error!s}"
+            with _quiet(), contextlib.suppress(ValueError):
+                if isinstance(following := self._choose(product), Chosen):
+                    self._chosen[product] = following
+                    return True
+            for xla in (True, False):
+                del self._traces.broken[product, name, xla]
+        return False
+
     def _choose(self, product: str) -> Chosen | str:
         """The first route that passes, or why the last one failed."""
         failure = ""

@@ -15,8 +15,9 @@ from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._data.run import Feed, each
 from keras_ctk._jacobian.linearisation import Linearisation, Space, linearise, unit_cotangents
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._network.model_structure import check_model, expected_inputs
+from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.subset import Subset
+from keras_ctk._network.suitability import check_model
 
 
 def connectivity_kernel(

@@ -18,8 +18,9 @@ from keras_ctk._jacobian.linearisation import Space, linearise
 from keras_ctk._likelihoods.families.gaussian import Gaussian
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._linalg.lanczos import Quadrature
-from keras_ctk._network.model_structure import check_model, expected_inputs
+from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.subset import Subset
+from keras_ctk._network.suitability import check_model
 
 _FEWEST_PROBES = 8
 _RESOLVED = 4
@@ -91,6 +92,7 @@ def kernel_spectrum(
     check_model(model)
     examples = open_examples((x,), expected_inputs(model), steps, batch_size, labelled=False)
     linear = linearise(model, examples.probe.x, subset, outputs, space, jit_compile, True)
+    linear = linear.for_inputs_of(examples.largest)
     linear.warn_if_flat()
     # JᵀJ has the kernel's positive eigenvalues, and is the curvature of a squared loss.
     noise, probes = np.ones(len(linear.structure.heads)), max(top, _FEWEST_PROBES)

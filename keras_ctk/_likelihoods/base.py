@@ -30,7 +30,7 @@ class Likelihood(abc.ABC):
     """p(y | f) at σ = 1. H is its Fisher matrix in f, and B a root of that: BBᵀ = H.
 
     Attributes:
-        ignore_class: A label that marks a position as having none.
+        ignore_class: A label that marks a position as having none, or a tuple of such labels.
         coordinates: If f is not the model's output itself, the map from that to f.
         draws: For a classifier, how many points its probabilities are averaged over.
     """
@@ -46,7 +46,7 @@ class Likelihood(abc.ABC):
     served: ClassVar[dict[str, str]] = {"probabilities": "prediction"}
     """The parameter behind each field that `export` adds to the uncertainties."""
 
-    ignore_class: int | None = None
+    ignore_class: Any = None
     coordinates: Callable[[Tensor], Tensor] | None = None
     draws: int = DRAWS
 
@@ -56,7 +56,10 @@ class Likelihood(abc.ABC):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Likelihood":
-        return cls(**config)
+        ignored = config["ignore_class"]
+        return cls(
+            **config | {"ignore_class": tuple(ignored) if isinstance(ignored, list) else ignored}
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {"ignore_class": self.ignore_class, "draws": self.draws}

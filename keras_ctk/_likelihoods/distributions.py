@@ -1,5 +1,7 @@
 """Predictive distributions whose `log_prob` gives one number for each example, or refuses."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,14 +17,16 @@ tfd = tfp.distributions
 class CategoricalPrediction(tfp.distributions.Categorical):
     """A `Categorical` that takes class numbers or one-hot labels, and has no mean."""
 
-    ignore_class: int | None = None
+    ignore_class: Any = None
 
-    def log_prob(self, value: Any, name: str = "log_prob") -> Tensor:
+    def log_prob(self, value: Any, name: str = "log_prob", counted: Tensor = None) -> Tensor:
         log_probs = tf.nn.log_softmax(self.logits_parameter())
         shape, value = log_probs.shape, _tensor(value, log_probs.dtype)
         dense = value.shape.rank == shape.rank and shape.is_compatible_with(value.shape)
         if not dense:
             value = _align(value, log_probs[..., 0])
+        if counted is not None:
+            value = tf.where(counted[..., None] if dense else counted, value, 0)
         if tf.executing_eagerly():
             flat = value.numpy().reshape((-1, shape[-1]) if dense else -1)
             labels.class_probabilities(flat, (shape[-1],), self.ignore_class)
@@ -33,9 +37,7 @@ class CategoricalPrediction(tfp.distributions.Categorical):
         terms = tf.reduce_sum(tf.math.multiply_no_nan(log_probs, chosen), -1)
         # A graph cannot always raise, and NaN is at least not mistaken for an answer.
         terms = tf.where(tf.reduce_any(chosen > 0, -1), terms, np.nan)
-        return (
-            terms if self.ignore_class is None else tf.where(index == self.ignore_class, 0, terms)
-        )
+        return tf.where(_is_ignored(value, self.ignore_class), 0, terms)
 
     def prob(self, value: Any, name: str = "prob") -> Tensor:
         return tf.exp(self.log_prob(value))
@@ -58,9 +60,10 @@ class _PerExample(tfp.distributions.Independent):
     """Sums over an example's outputs, leaving out the positions that the model masks."""
 
     mask: Tensor = 1.0
+    ignored: Any = None
 
     def log_prob(self, value: Any, name: str = "log_prob") -> Tensor:
-        return self._sum(self.distribution.log_prob(self._labels(value)))
+        return self._over_labels(self.distribution.log_prob, value)
 
     def prob(self, value: Any, name: str = "prob") -> Tensor:
         return tf.exp(self.log_prob(value))
@@ -70,15 +73,26 @@ class _PerExample(tfp.distributions.Independent):
 
     def _log_cdf(self, value: Tensor) -> Tensor:
         """TFP derives the CDF and the survival function from this."""
-        return self._sum(self.distribution.log_cdf(self._labels(value)))
+        return self._over_labels(self.distribution.log_cdf, value)
 
     def __getitem__(self, slices: Any) -> "_PerExample":
         part = type(self)(self.distribution[slices], self.reinterpreted_batch_ndims)
         part.mask = self.mask[slices] if tf.is_tensor(self.mask) else self.mask
+        part.ignored = self.ignored
         return part
 
-    def _labels(self, value: Any) -> Tensor:
-        return _align(_tensor(value, self.dtype), self.distribution.mean())
+    def _over_labels(self, function: Callable[[Tensor], Tensor], value: Any) -> Tensor:
+        value = _align(_tensor(value, self.dtype), self.distribution.mean())
+        ignored = _is_ignored(value, self.ignored)
+        if tf.is_tensor(self.mask) and self.mask.shape[-1] == 1 and self.event_shape.rank:
+            ignored = tf.reduce_all(ignored, -1, keepdims=True)  # The last axis holds units.
+        counted = ~ignored & tf.not_equal(self.mask, 0)
+        value = tf.where(counted, value, 0)
+        self._check(value)
+        return self._sum(tf.where(counted, function(value), 0))
+
+    def _check(self, value: Tensor) -> None:
+        """Refuse labels that are out of range."""
 
     def _sum(self, terms: Tensor) -> Tensor:
         return tf.reduce_sum(terms * self.mask, list(range(-self.event_shape.rank, 0)))
@@ -99,26 +113,37 @@ class _OverClasses(_PerExample):
 class BernoulliPrediction(_OverClasses):
     """An `Independent(Bernoulli)`."""
 
-    def _labels(self, value: Any) -> Tensor:
-        value = super()._labels(value)
+    def _check(self, value: Tensor) -> None:
         if tf.executing_eagerly():
             labels.check_binary(value.numpy())
-        return value
 
 
 class PositionsPrediction(_OverClasses):
     """An `Independent(Categorical)`, for a class at each token or pixel."""
 
-    def _labels(self, value: Any) -> Tensor:
-        return value
+    def log_prob(self, value: Any, name: str = "log_prob") -> Tensor:
+        return self._sum(self.distribution.log_prob(value, counted=tf.not_equal(self.mask, 0)))
+
+    def _log_cdf(self, value: Tensor) -> Tensor:
+        return self.distribution.log_cdf(value)
 
 
-def per_example(kind: type[_PerExample], inner: Any, mask: Tensor | None = None) -> Any:
+def per_example(
+    kind: type[_PerExample], inner: Any, mask: Tensor | None = None, ignored: Any = None
+) -> Any:
     """`inner` with all axes but the first taken as one event."""
     distribution = kind(inner, inner.batch_shape.rank - 1)
+    distribution.ignored = ignored
     if mask is not None:
         distribution.mask = mask
     return distribution
+
+
+def _is_ignored(value: Tensor, ignored: Any) -> Tensor:
+    found = tf.zeros_like(value, tf.bool)
+    for each in np.ravel(() if ignored is None else ignored).tolist():
+        found |= tf.math.is_nan(value) if math.isnan(each) else value == each
+    return found
 
 
 def _tensor(value: Any, dtype: tf.DType) -> Tensor:

@@ -1,6 +1,7 @@
 """Checking labels against an output, so that nothing is ever broadcast by accident."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,20 +24,44 @@ def numbers(y: Array) -> Array:
     return y.astype(np.float64)
 
 
-def like_output(y: Array, shape: tuple[int, ...], width: int) -> Array:
-    """One label for each number of the output, as (B, T, K)."""
+def is_ignored(y: Array, ignore: Any) -> Array:
+    """Where `y` is `ignore`, or one of them if it is a tuple. NaN can be one."""
+    values = np.array(() if ignore is None else ignore, np.float64)
+    return np.isin(y, values) | (np.isnan(y) & np.isnan(values).any())
+
+
+def blanked(y: Array, counted: Array) -> Array:
+    """With 0, which every likelihood takes, at the positions where `counted` is False."""
+    if counted.all() or y.dtype.kind not in "iuf" or y.size % counted.size:
+        return y
+    return np.where(counted.reshape(-1, 1), y.reshape(counted.size, -1), 0).reshape(y.shape)
+
+
+def _finite(y: Array) -> Array:
+    if not np.isfinite(y).all():
+        raise ValueError(
+            "`y` holds NaN or infinity. Remove those examples, fill in their labels, or give them "
+            "a `sample_weight` of 0."
+        )
+    return y
+
+
+def like_output(
+    y: Array, shape: tuple[int, ...], width: int, ignore: Any = None
+) -> tuple[Array, Array]:
+    """One label for each number of the output, as (B, T, K), and which positions have them."""
     if not same_but_for_ones(y.shape[1:], shape):
         raise _wrong_shape(y, shape, "that shape")
-    return numbers(y).reshape(len(y), -1, width)
+    y = numbers(y).reshape(len(y), -1, width)
+    labelled = ~np.asarray(is_ignored(y, ignore).all(-1, keepdims=True))
+    return _finite(blanked(y, labelled)), labelled
 
 
-def class_probabilities(
-    y: Array, shape: tuple[int, ...], ignore_class: int | None
-) -> tuple[Array, Array]:
+def class_probabilities(y: Array, shape: tuple[int, ...], ignore_class: Any) -> tuple[Array, Array]:
     """Class numbers, one-hot rows or soft labels as (B, T, K), and which positions have a label."""
     classes = shape[-1]
     if same_but_for_ones(y.shape[1:], shape):
-        dense = numbers(y).reshape(len(y), -1, classes)
+        dense = _finite(numbers(y)).reshape(len(y), -1, classes)
         sums = dense.sum(-1, keepdims=True)
         if dense.min() < 0 or not np.all((np.abs(sums - 1) < 1e-2) | (sums == 0)):
             raise ValueError(
@@ -50,13 +75,15 @@ def class_probabilities(
             y, shape, f"that shape, or class numbers of shape {_batched(shape[:-1])}"
         )
     index = numbers(y).reshape(len(y), -1, 1)
-    labelled = index != ignore_class
+    labelled = ~is_ignored(index, ignore_class)
+    index = _finite(blanked(index, labelled))
     wrong = labelled & ((index < 0) | (index >= classes) | (index != np.round(index)))
     if wrong.any():
         raise ValueError(
             f"The label {index[wrong][0]:g} is out of range: the model has {classes} classes, so "
             f"labels must be whole numbers from 0 to {classes - 1}. If it marks missing labels, "
-            "compile the model with `SparseCategoricalCrossentropy(ignore_class=...)`."
+            "give them a `sample_weight` of 0, or compile the model with "
+            "`SparseCategoricalCrossentropy(ignore_class=...)`."
         )
     return (index == np.arange(classes)) & labelled, labelled
 

@@ -80,7 +80,12 @@ class HoldoutBound(_Counting):
         several = y_pred.shape.rank > 1 and y_pred.shape[-1] > 1 and not options["multi_label"]
         from_logits = options["from_logits"] or several
         given = metric_inputs.read(
-            y_true, y_pred, from_logits, options["multi_label"], options["ignore_class"]
+            y_true,
+            y_pred,
+            from_logits,
+            options["multi_label"],
+            options["ignore_class"],
+            sample_weight,
         )
         errors.check_classifier([given.likelihood])
         binary, p = given.likelihood.binary, given.parameters["prediction"]

@@ -24,7 +24,7 @@ class _Score(keras.metrics.Metric):
         self._weight = self.add_variable((), "zeros", dtype="float64", name="weight")
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
-        given = self._read(y_true, y_pred)
+        given = self._read(y_true, y_pred, sample_weight)
         parameters, y, weight = tf.nest.map_structure(
             lambda tensor: tf.cast(tensor, tf.float64), given[1:]
         )
@@ -43,7 +43,7 @@ class _Score(keras.metrics.Metric):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._options}
 
-    def _read(self, y_true: Tensor, y_pred: Tensor) -> Scored:
+    def _read(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor) -> Scored:
         option = self._options.get
         given = None
         if self._for_classes is not False or metric_inputs.is_attached(y_pred):
@@ -52,7 +52,7 @@ class _Score(keras.metrics.Metric):
                 option("multi_label", False),
                 option("ignore_class"),
             )
-            given = metric_inputs.read(y_true, y_pred, *plain)
+            given = metric_inputs.read(y_true, y_pred, *plain, sample_weight)
         if given is None or self._for_classes not in (None, given.likelihood.classifies):
             wanted = "a classifier" if self._for_classes else "a Laplace wrapper for regression"
             raise ValueError(f"{type(self).__name__} is a metric for {wanted}.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
+from keras_ctk._network.internals import MODEL_LOCK
 from keras_ctk._network.resize import resizing_by_matrices
 
 
@@ -24,7 +26,7 @@ class PureModel:
     """(values of all variables, x) ↦ the model's outputs. It does not keep the model alive."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._model = weakref.ref(model)
+        self._model, self.calls = weakref.ref(model), 0
         self.variables: list[keras.Variable] = list({id(v): v for v in model.variables}.values())
 
     @property
@@ -37,7 +39,9 @@ class PureModel:
 
     def __call__(self, values: Sequence[Tensor], x: Nest) -> Called:
         state = list(zip(self.variables, values, strict=True))
+        self.calls += 1
         with (
+            MODEL_LOCK,
             _full_precision(self.model),
             resizing_by_matrices(),
             without_cudnn(self.model),
@@ -78,13 +82,19 @@ class PureModel:
 
 @contextlib.contextmanager
 def replaced_call(layer: keras.Layer, call: Callable[..., Nest]) -> Iterator[None]:
-    attributes = vars(layer)
-    with contextlib.ExitStack() as stack:
+    """In this thread."""
+    attributes, thread = vars(layer), threading.get_ident()
+    with MODEL_LOCK, contextlib.ExitStack() as stack:
+        original = layer.call
+
+        def chosen(*args: Any, **kwargs: Any) -> Nest:
+            return (call if threading.get_ident() == thread else original)(*args, **kwargs)
+
         if "call" in attributes:
             stack.callback(attributes.update, call=attributes["call"])
         else:
             stack.callback(attributes.pop, "call")
-        attributes["call"] = call
+        attributes["call"] = chosen
         yield
 
 
@@ -104,11 +114,11 @@ def in_inference(layers: Iterable[keras.Layer]) -> Iterator[None]:
 @contextlib.contextmanager
 def without_cudnn(model: keras.Layer) -> Iterator[None]:
     """cuDNN's recurrent kernels have no second derivative, which J v needs, and no XLA form."""
-    with contextlib.ExitStack() as stack:
+    with MODEL_LOCK, contextlib.ExitStack() as stack:
         for layer in internals.all_layers(model):
-            if getattr(layer, "use_cudnn", False):
-                stack.callback(setattr, layer, "use_cudnn", layer.use_cudnn)
-                layer.use_cudnn = False
+            if given := getattr(layer, "use_cudnn", False):
+                stack.callback(setattr, layer, "use_cudnn", given)
+                layer.use_cudnn = _FalseInThisThread(given)
         yield
 
 
@@ -135,5 +145,28 @@ def _full_precision(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in half_precision(model):
             stack.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
-            layer.dtype_policy = "float32"
+            layer.dtype_policy = _Float32InThisThread(layer.dtype_policy.name)
         yield
+
+
+class _Float32InThisThread(keras.DTypePolicy):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._thread = threading.get_ident()
+
+    @property
+    def compute_dtype(self) -> str:
+        return "float32" if threading.get_ident() == self._thread else super().compute_dtype
+
+
+class _FalseInThisThread:
+    """Equal to `value` in any other."""
+
+    def __init__(self, value: Any) -> None:
+        self._value, self._thread = value, threading.get_ident()
+
+    def __eq__(self, other: object) -> bool:
+        return bool(other == (threading.get_ident() != self._thread and self._value))
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() != self._thread

@@ -32,6 +32,7 @@ class Flow:
         factored: How many weights are in kernels that multiply one row for each example.
         convolutions: Whether there are any.
         loops: Whether there are any, as in a recurrent layer.
+        attention: Whether a matrix product has data on both sides.
         multiplications: A rough count for one example.
         activations: A rough count of the numbers computed for one example.
         operations: How many the graph has, which is what tracing costs.
@@ -42,6 +43,7 @@ class Flow:
     factored: int
     convolutions: bool
     loops: bool
+    attention: bool
     multiplications: float
     activations: float
     operations: int
@@ -58,13 +60,15 @@ def read_flow(
     origins |= {tensor.op.name: _Origin(data=True) for tensor in inputs}
     count = inputs[0].shape[0]
     multiplications = activations = 0.0
-    convolutions = False
+    convolutions = attention = False
     for op in graph.get_operations():
         if op.name in origins or op.type in _SHAPE_OPS:
             continue
         origin = _merge([origins.get(tensor.op.name, _Origin()) for tensor in op.inputs])
         origins[op.name] = origin
         convolutions |= "Conv" in op.type and "Convert" not in op.type
+        if "MatMul" in op.type or op.type == "Einsum":
+            attention |= all(origins.get(t.op.name, _Origin()).data for t in op.inputs)
         if origin.data:
             work, numbers = _cost(op, count)
             multiplications, activations = multiplications + work, activations + numbers
@@ -78,6 +82,7 @@ def read_flow(
         sum(_size(kernel) for kernel in trainable.values() if _multiplies_rows(kernel, count)),
         convolutions,
         any(op.type in _LOOP_OPS for op in graph.get_operations()),
+        attention,
         multiplications / count,
         (activations + sum(map(_size, inputs))) / count,
         sum(_LOOP_BODY if op.type in _LOOP_OPS else 1 for op in graph.get_operations()),

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import scipy.special
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
@@ -38,6 +37,7 @@ class Head:
         classes_last: False if a softmax runs over some other axis than the last.
         bounded: Whether it looks like probabilities although no activation was found.
         positions_last: Whether its last axis is one of positions, masked or of varying length.
+        altered: Whether something after the activation may, for some inputs, change its result.
     """
 
     name: str
@@ -47,6 +47,7 @@ class Head:
     classes_last: bool = True
     bounded: bool = False
     positions_last: bool = False
+    altered: bool = False
 
     @property
     def width(self) -> int:
@@ -55,19 +56,22 @@ class Head:
 
 
 def before_activation(
-    output: Tensor, instead: Callable[[tf.Operation], Tensor] = lambda op: op.inputs[0]
+    output: Tensor, instead: Callable[[tf.Operation], Tensor] | None = None
 ) -> tuple[Tensor, Activation] | None:
     """What a traced `output` would be without its final softmax or sigmoid, if it has one.
 
-    `instead` gives what to put in the place of that operation's result.
+    `instead` gives what to put in the place of that operation's result, with all that follows it.
     """
     op = output.op
     if op.type in _ACTIVATIONS:
-        return instead(op), _ACTIVATIONS[op.type]
+        return instead(op) if instead else op.inputs[0], _ACTIVATIONS[op.type]
     if op.type in ("Identity", "Cast"):
         return before_activation(op.inputs[0], instead)
     if op.type == "SelectV2" and tf.get_static_value(op.inputs[2]) is not None:
-        return before_activation(op.inputs[1], instead)  # `Softmax` zeroes what its mask hides.
+        found = before_activation(op.inputs[1], instead)  # `Softmax` zeroes what its mask hides.
+        if found and instead:
+            return tf.where(op.inputs[0], found[0], tf.cast(op.inputs[2], found[0].dtype)), found[1]
+        return found
     if op.type in _MOVES:
         found = before_activation(op.inputs[0], instead)
         return found and (_repeat(op, [found[0], *op.inputs[1:]], output), found[1])
@@ -80,15 +84,39 @@ def before_activation(
     return None
 
 
-def activation_axis(activation: Activation, logits: Array, output: Array) -> int | None:
-    """The axis over which `activation(logits)` gives `output`; None if there is none."""
-    logits = logits.astype(np.float64)
+def may_be_altered(output: Tensor) -> bool:
+    """Whether some of the final activation's results are replaced or dropped."""
+    op = output.op
+    if op.type in ("SelectV2", "Slice", "StridedSlice"):
+        return True
+    following = op.inputs[: op.get_attr("N") if op.type in ("Pack", "ConcatV2") else 1]
+    return op.type not in _ACTIVATIONS and any(map(may_be_altered, following))
+
+
+def counted_by(mask: Tensor | None, output: Tensor) -> Tensor:
+    """A Keras mask as 0 and 1, in a shape that broadcasts against the output."""
+    if mask is None or not 0 <= output.shape.rank - mask.shape.rank <= 1:
+        return tf.ones([])
+    return tf.cast(mask if mask.shape.rank == output.shape.rank else mask[..., None], tf.float32)
+
+
+def differs(activation: Activation, logits: Tensor, output: Tensor, axis: int = -1) -> Tensor:
+    """For each number, whether the activation of the logits fails to give it."""
+    logits, output = tf.cast(logits, tf.float32), tf.cast(output, tf.float32)
     if activation == "sigmoid":
-        return -1 if np.allclose(scipy.special.expit(logits), output, atol=1e-2) else None
-    function = getattr(scipy.special, activation)
-    shown = output != 0
-    for axis in range(-1, -logits.ndim, -1):
-        if np.allclose(function(logits, axis=axis)[shown], output[shown], rtol=1e-2, atol=1e-2):
+        wanted = tf.sigmoid(logits)
+    else:
+        wanted = getattr(tf.nn, activation)(logits, axis)
+    far = tf.abs(wanted - output) > 1e-2 + 1e-2 * tf.abs(output)
+    return far | ((output == 0) & (tf.abs(wanted) > 1e-6))
+
+
+def activation_axis(
+    activation: Activation, logits: Array, output: Array, counted: Array
+) -> int | None:
+    """The axis over which `activation(logits)` gives `output`; None if there is none."""
+    for axis in range(-1, -max(logits.ndim, 2), -1):
+        if not np.any(differs(activation, logits, output, axis) & counted):
             return axis
     return None
 

@@ -1,6 +1,7 @@
 """The private parts of Keras that the package relies on. `tests/test_platform.py` pins each."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 
 from keras_ctk._base.types import Tensor
+
+MODEL_LOCK = threading.RLock()
+"""Held while a model's layers are set up for one of our calls. Other threads see no change."""
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:

@@ -1,22 +1,32 @@
 """What can be learnt about a model from one traced call: its outputs, data flow and cost."""
 
+import contextlib
 import dataclasses
-import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ctk._base import arguments
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.traced import Traced
 from keras_ctk._network import internals
-from keras_ctk._network.call import PureModel, describe
+from keras_ctk._network.call import PureModel
 from keras_ctk._network.data_flow import Flow, read_flow
-from keras_ctk._network.heads import Head, activation_axis, before_activation
+from keras_ctk._network.heads import (
+    Head,
+    activation_axis,
+    before_activation,
+    counted_by,
+    may_be_altered,
+)
+from keras_ctk._network.identity import graph_digest
+from keras_ctk._network.suitability import check_finite_weights, check_model
+
+_MOST_NUMBERS = 2**24
+"""The checks take fewer examples of a model that would compute more numbers for them."""
 
 
 class ModelStructure:
@@ -40,36 +50,45 @@ class ModelStructure:
         self.pure = PureModel(model)
         self.trainable = _trainable_ids(model)
         values = self.pure.snapshot()
-        plain_outputs(self.pure, values, x)
-        self._traced = Traced(self._trace)
+        plain_outputs(self.pure, values, x, rows=2)
+        self._tables = internals.lookup_tables(model)  # The traces would not keep them alive.
+        traced, count = Traced(self._trace), len(tf.nest.flatten(x)[0])
+        traced.concrete(values, x)
+        fewer = max(3, int(_MOST_NUMBERS / self.flow.activations) | 1)
+        if fewer < count:
+            traced, x = Traced(self._trace), first_rows(x, fewer)
         self.example = x
-        outputs, logits = _numpy(self._traced(values, x))
+        outputs, logits, masks = _numpy(_called(traced, values, x))
         # Whatever stays inside [0, 1] under far larger weights is squashed by construction.
         pairs = list(zip(self.pure.variables, values, strict=True))
         larger = [
-            _numpy(self._traced([w * factor if v.trainable else w for v, w in pairs], x))[0]
-            for factor in (-4.0, 30.0, 1000.0)
+            list(map(_extremes, traced([w * k if v.trainable else w for v, w in pairs], x)[0]))
+            for k in (-4.0, 30.0, 1000.0)
         ]
-        self.heads = list(map(_confirm, self.heads, outputs, logits, *larger))
-        self._options = _options(model)
+        self.heads = list(map(_confirm, self.heads, outputs, logits, masks, *larger))
 
-    def describes(self, model: keras.Model, x: Nest) -> bool:
-        """Whether the model is still the function that was traced, whatever its weights.
-
-        `x` is like `example`. A change may show only on new inputs, so both are tried.
-        """
+    def describes(self, model: keras.Model) -> bool:
+        """Whether the model has the variables that were traced, and is still that function."""
         same = list(map(id, PureModel(model).variables)) == list(map(id, self.pure.variables))
-        if not same or _trainable_ids(model) != self.trainable or _options(model) != self._options:
-            return False
-        values = self.pure.snapshot()
-        old, new = (len(tf.nest.flatten(each)[0]) for each in (self.example, x))
-        rows = np.linspace(0, new - 1, old).astype(int)
-        return all(
-            same_outputs(
-                plain_outputs(self.pure, values, each), _numpy(self._traced(values, each))[0], 1e-4
-            )
-            for each in (self.example, tf.nest.map_structure(lambda leaf: leaf[rows], x))
-        )
+        return same and _trainable_ids(model) == self.trainable and self.is_same_function()
+
+    def is_same_function(self) -> bool:
+        """Whatever its weights. It traces the model again."""
+        found = []
+
+        def trace(values: list[Tensor], x: Nest) -> None:
+            self.pure(values, x)
+            found.append(graph_digest(values[0].graph, self.pure.model))
+
+        def spec(leaf: Any) -> tf.TensorSpec:
+            return tf.TensorSpec(leaf.shape, tf.as_dtype(leaf.dtype))
+
+        specs = tf.nest.map_structure(spec, (self.pure.variables, self.example))
+        leaves = tf.nest.flatten(specs)
+        flat = tf.function(lambda *a: trace(*tf.nest.pack_sequence_as(specs, a)), autograph=False)
+        with contextlib.suppress(ValueError, TypeError, tf.errors.OpError):
+            flat.get_concrete_function(*leaves)
+        return found == [self._digest]
 
     def last_layers(self) -> set[int]:
         """The indices of the trainable variables of the layers that no other one follows."""
@@ -81,8 +100,9 @@ class ModelStructure:
         """One item for each head, arranged like the model's outputs."""
         return tf.nest.map_structure(lambda index: per_head[index], self.output_nest)
 
-    def _trace(self, values: list[Tensor], x: Nest) -> tuple[list[Tensor], list[Tensor]]:
+    def _trace(self, values: list[Tensor], x: Nest) -> tuple[list[Tensor], ...]:
         nest = self.pure(values, x).outputs
+        self._digest = graph_digest(values[0].graph, self.pure.model)
         outputs, inputs = tf.nest.flatten(nest), tf.nest.flatten(x)
         self.output_nest = tf.nest.pack_sequence_as(nest, range(len(outputs)))
         trainable = {
@@ -90,7 +110,7 @@ class ModelStructure:
         }
         self.flow = read_flow(inputs[0].graph, trainable, inputs, outputs)
         self.heads = []
-        logits = []
+        logits, masks = [], []
         paths = {index: path for path, index in keras.tree.flatten_with_path(self.output_nest)}
         declared = (
             getattr(self.pure.model, "outputs", None)
@@ -104,61 +124,18 @@ class ModelStructure:
             masked = mask is not None and mask.shape.rank == output.shape.rank == 2
             varies = declared is not None and declared[n].shape[1:] == (None,) and not found
             self.heads.append(
-                Head(name, paths[n], (), found and found[1], positions_last=masked or varies)
+                Head(
+                    name,
+                    paths[n],
+                    (),
+                    found and found[1],
+                    positions_last=masked or varies,
+                    altered=bool(found) and may_be_altered(output),
+                )
             )
             logits.append(found[0] if found else output)
-        return outputs, logits
-
-
-def check_model(model: keras.Model) -> None:
-    """Refuse a model that has no derivatives to take, whatever the data."""
-    arguments.keras_model(model)
-    if not model.built:
-        raise ValueError(
-            f"The model {model.name!r} is not built, so it has no weights yet. Train it or load "
-            "its weights first."
-        )
-    for layer in internals.all_layers(model):
-        if layer.quantization_mode is not None:
-            raise ValueError(
-                f"The {describe(layer)} is quantised ({layer.quantization_mode}), and integer "
-                "weights have no derivatives. Use the model as it was before `quantize`."
-            )
-        if getattr(layer, "stateful", False):
-            raise ValueError(
-                f"The model is stateful: what the {describe(layer)} gives depends on earlier "
-                "batches. Build it with `stateful=False`, and copy the weights with `set_weights`."
-            )
-    for variable in model.trainable_weights:
-        if variable.dtype not in ("float32", "float64"):
-            raise ValueError(
-                f"The variable {variable.path!r} is stored as {variable.dtype}, which is too "
-                'coarse for derivatives. Build the model under "float32" or a "mixed_" policy, '
-                "and copy the weights with `set_weights`."
-            )
-    if not model.trainable_weights:
-        raise ValueError(
-            f"The model {model.name!r} has no trainable weights: it is wholly frozen. Set "
-            "`trainable = True` on the layers that should count."
-        )
-
-
-def _options(model: keras.Model) -> list[str]:
-    """The layers' plain attributes, which a trace holds as constants.
-
-    `compile` and `fit` set flags, counts and functions on a model, so only its floats count.
-    """
-    plain = (int, float, str, types.FunctionType, types.NoneType)
-    return [
-        f"{name}={value!r}"
-        for layer in internals.all_layers(model)
-        for name, value in vars(layer).items()
-        if name[0] != "_" and isinstance(value, float if isinstance(layer, keras.Model) else plain)
-    ]
-
-
-def weights_are_finite(model: keras.Model) -> bool:
-    return all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights)
+            masks.append(counted_by(mask, output))
+        return outputs, logits, masks
 
 
 def expected_inputs(model: keras.Model) -> Expected:
@@ -174,23 +151,14 @@ def expected_inputs(model: keras.Model) -> Expected:
     return Expected(tuple(tuple(tensor.shape) for tensor in inputs), tuple(names))
 
 
-def plain_outputs(pure: PureModel, values: list[Tensor], x: Nest) -> list[Array]:
-    """The outputs of an untraced call, which shows the model as it is at this moment."""
-    for variable, value in zip(pure.variables, values, strict=True):
-        if variable.trainable and not np.isfinite(value).all():
-            raise ValueError(
-                f"The weights {variable.path!r} hold NaN or infinity: training has diverged. "
-                "Restore a checkpoint, or train again with a lower learning rate."
-            )
-    try:
-        outputs = tf.nest.flatten(pure(values, x).outputs)
-    except (ValueError, TypeError, tf.errors.OpError) as error:
-        given = tf.nest.map_structure(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", x)
-        raise ValueError(
-            f"The model cannot be called on a batch of `x`, which is {given}. Check its shape, "
-            f"and call `.batch(...)` on a dataset of single examples. Keras says: {error}"
-        ) from error
-    count = len(tf.nest.flatten(x)[0])
+def plain_outputs(
+    pure: PureModel, values: list[Tensor], x: Nest, rows: int | None = None
+) -> list[Array]:
+    """The outputs of an untraced call on so many rows, which shows the model as it is now."""
+    check_finite_weights(pure, values)
+    taken = first_rows(x, rows)
+    outputs = tf.nest.flatten(_called(lambda *args: pure(args[0], taken).outputs, values, x))
+    count = len(tf.nest.flatten(taken)[0])
     for output in outputs:
         if not tf.is_tensor(output) or not output.dtype.is_floating or output.shape[:1] != [count]:
             raise ValueError(
@@ -198,6 +166,26 @@ def plain_outputs(pure: PureModel, values: list[Tensor], x: Nest) -> list[Array]
                 f"{count} examples the model returned {output!r:.200}. Pass a model without it."
             )
     return _numpy(outputs)
+
+
+def first_rows(x: Nest, count: int | None) -> Nest:
+    return tf.nest.map_structure(lambda leaf: leaf[:count], x)
+
+
+def _called(function: Callable[..., Nest], values: list[Tensor], x: Nest) -> Nest:
+    try:
+        return function(values, x)
+    except NotImplementedError as error:
+        raise ValueError(
+            "The model has no `call`, so it is no function of `x`. Define one, or pass the part "
+            f"that you mean, such as its encoder. Keras says: {error}"
+        ) from error
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        given = tf.nest.map_structure(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", x)
+        raise ValueError(
+            f"The model cannot be called on a batch of `x`, which is {given}. Check its shape, "
+            f"and call `.batch(...)` on a dataset of single examples. Keras says: {error}"
+        ) from error
 
 
 def same_outputs(first: list[Array], second: list[Array], tolerance: float) -> bool:
@@ -223,11 +211,17 @@ def _names(model: keras.Model, outputs: Nest) -> list[str]:
     return list(names) if len(set(names)) == count else [f"output_{i}" for i in range(count)]
 
 
-def _confirm(head: Head, output: Array, logits: Array, *larger: Array) -> Head:
+def _extremes(output: Tensor) -> Array:
+    """The least and the greatest of its finite numbers, if it has any."""
+    numbers = np.asarray(output)
+    numbers = numbers[np.isfinite(numbers)]
+    return np.array([numbers.min(), numbers.max()] if numbers.size else [], np.float64)
+
+
+def _confirm(head: Head, output: Array, logits: Array, counted: Array, *larger: Array) -> Head:
     """Keep the activation that the graph showed only if the numbers bear it out."""
-    axis = head.activation and activation_axis(head.activation, logits, output)
-    seen = np.stack([output, *larger])
-    seen = seen[np.isfinite(seen)]
+    axis = head.activation and activation_axis(head.activation, logits, output, counted > 0)
+    seen = np.concatenate([_extremes(output), *larger])
     sums_to_one = output.ndim > 1 and np.allclose(output.sum(-1), 1, atol=1e-3)
     inside = seen.size > 0 and seen.min() >= 0 and seen.max() <= 1
     bounded = not axis and inside and (sums_to_one or seen.max() > 0.5)
@@ -236,5 +230,5 @@ def _confirm(head: Head, output: Array, logits: Array, *larger: Array) -> Head:
         shape=output.shape[1:],
         activation=head.activation if axis else None,
         classes_last=axis in (None, -1),
-        bounded=bool(bounded),
+        bounded=bool(bounded or (head.altered and not axis)),
     )

@@ -8,8 +8,14 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import features, internals
-from keras_ctk._network.heads import Head, before_activation
+from keras_ctk._network.heads import Head, before_activation, counted_by, differs
 from keras_ctk._network.model_structure import ModelStructure
+
+ALTERED = (
+    "A model that zeroes or drops probabilities after its final activation gives this too: mask "
+    "the logits instead."
+)
+"""The other cause of NaN, for the errors about it."""
 
 
 class Forward(NamedTuple):
@@ -67,7 +73,7 @@ class Network:
         for head, reading, output in zip(self.structure.heads, self.readings, outputs, strict=True):
             mask = internals.mask_of(output)
             if reading.logits and head.activation:
-                output = _logits_of(output, head)
+                output = _logits_of(output, head, mask)
             arranged = arrange(tf.cast(output, self.dtype), head)
             if reading.coordinates is not None:
                 arranged = reading.coordinates(arranged)
@@ -116,16 +122,23 @@ def check_logits(head: Head) -> None:
     if head.bounded:
         raise ValueError(
             f"The output {head.name!r} looks like probabilities, and no final softmax or sigmoid "
-            "was found to read the logits from. Pass a model that ends at the logits or at that "
-            'activation. For sharpness, `outputs="raw"` measures the output as it is.'
+            "was found that gives it. Pass a model that ends at the logits or at that activation; "
+            "to forbid classes, use `Softmax()(logits, mask=allowed)`. For sharpness, "
+            '`outputs="raw"` measures the output as it is.'
         )
 
 
-def _logits_of(output: Tensor, head: Head) -> Tensor:
+def _logits_of(output: Tensor, head: Head, mask: Tensor | None) -> Tensor:
+    """They are NaN, with their gradients, for an example whose output they do not give."""
     found = before_activation(output)
     if found is None:
         raise ValueError(
             f"The logits of the output {head.name!r} cannot be found for inputs of this shape. "
             "Pass a model that ends at the logits."
         )
-    return found[0]
+    logits, activation = found
+    if not (head.altered and head.classes_last):
+        return logits
+    wrong = differs(activation, logits, output) & (counted_by(mask, output) > 0)
+    wrong = tf.reduce_any(wrong, list(range(1, output.shape.rank)), keepdims=True)
+    return logits * tf.where(wrong, tf.constant(math.nan, logits.dtype), 1)

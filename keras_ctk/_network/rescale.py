@@ -13,12 +13,8 @@ from keras_ctk._network import internals
 from keras_ctk._network.call import PureModel
 from keras_ctk._network.channels import Channels
 from keras_ctk._network.copying import copy_of
-from keras_ctk._network.model_structure import (
-    check_model,
-    expected_inputs,
-    plain_outputs,
-    same_outputs,
-)
+from keras_ctk._network.model_structure import expected_inputs, plain_outputs, same_outputs
+from keras_ctk._network.suitability import check_model
 
 
 def units(

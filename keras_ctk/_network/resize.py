@@ -14,14 +14,13 @@ from typing import Any
 import tensorflow as tf
 
 from keras_ctk._base.types import Tensor
-
-_lock = threading.RLock()
+from keras_ctk._network.internals import MODEL_LOCK
 
 
 @contextlib.contextmanager
 def resizing_by_matrices() -> Iterator[None]:
     """Replace `tf.image.resize`, which all of Keras's resizing calls, in this thread."""
-    with _lock:
+    with MODEL_LOCK:
         original, thread = tf.image.resize, threading.get_ident()
 
         def resize(

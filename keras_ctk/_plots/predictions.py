@@ -153,7 +153,7 @@ def _decisions(
     if not np.isfinite(labels.numbers(y)).all():
         raise ValueError("The labels hold NaN or infinity. Leave those examples out.")
     if binary:
-        y = labels.like_output(y, shape, shape[-1])
+        y, _ = labels.like_output(y, shape, shape[-1])
         present = y != ignore_class
         labels.check_binary(y * present)
     else:

@@ -11,6 +11,8 @@ GRADIENT = 3.0
 PER_EXAMPLE_GRADIENT = 8.0
 ELEMENTWISE = 50
 """How many operations of a matrix product take the time of moving one number through memory."""
+_TUNING = 4e6
+"""Operations for each validation logit, over all the steps of the search."""
 
 
 class Rates(NamedTuple):
@@ -63,7 +65,10 @@ class Cost(NamedTuple):
         graph = linear.structure.flow.operations
         waiting = (self.traces + 4 + bool(validation)) * (0.1 + 1.5e-3 * graph)
         waiting += self.steps * (1e-3 + 1e-5 * graph)
-        tuning = validation * self.seconds_per_prediction(curvature, rates) + bool(validation)
+        tuning = validation * self.seconds_per_prediction(curvature, rates)
+        if any(each.classifies for each in curvature.likelihoods):
+            logits = min(validation * linear.output_size(curvature.examples.probe.x), 2**17)
+            tuning += _TUNING * logits * rates.operation
         return forwards * rates.forward + self.operations * rates.operation + waiting + tuning
 
 

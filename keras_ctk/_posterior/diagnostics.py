@@ -10,6 +10,7 @@ from keras_ctk._posterior.predictor import Predictor, concatenate
 
 _CONFIDENCE_GAP = 0.2
 _VARIANCE_RATIO = 10
+_MOST_OUTPUTS = 2**17
 _NEGLIGIBLE_SCALE = 1e-3
 
 
@@ -50,8 +51,10 @@ def warn_about_noise(curvature: Curvature, scales: Scales) -> None:
 
 def warn_if_underconfident(curvature: Curvature, predictor: Predictor) -> None:
     """Judge from the few training examples that the self-checks use."""
-    probe = curvature.examples.probe
-    size = curvature.settings.batch_size
+    probe, size = curvature.examples.probe, curvature.settings.batch_size
+    probe = probe.take(slice(_MOST_OUTPUTS // curvature.linear.output_size(probe.x)))
+    if not probe.size:
+        return
     if predictor.difference_step:  # The differentiable path would trace forward mode for this.
         answer = concatenate([each for _, each in predictor.stream("predictive", [probe], size)])
     else:

@@ -17,7 +17,7 @@ from keras_ctk._posterior.noise import estimates_scales
 from keras_ctk._posterior.prior import Prior
 
 _BYTES_PER_TRACED_OPERATION = 25_000
-_LEAST_BYTES = 2**26
+_LEAST_BYTES = 200 * 2**20
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def plan_fit(
 ) -> Plan:
     rates, linear, plans = _measured_rates(curvature), curvature.linear, {}
     flow = linear.structure.flow
-    batch = curvature.forward_batch_size * flow.activations * linear.dtype.size
+    batch = curvature.forward_batch_size * flow.activations * linear.dtype.size / 2
     for name, kind in METHODS.items():
         cost = kind.cost(curvature, estimates_scales(curvature, prior))
         if shift_mean:

@@ -1,6 +1,7 @@
 """Predictions from a fitted posterior: always f + Jc, through the linearised network."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +13,16 @@ import tensorflow as tf
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Nest, Tensor
-from keras_ctk._data.batch import Batch
+from keras_ctk._data.batch import Batch, example_shapes, example_size
 from keras_ctk._data.run import batch_size_within, each
-from keras_ctk._data.step import Step
+from keras_ctk._data.step import XLA_ERRORS, Step
 from keras_ctk._data.traced import Traced
-from keras_ctk._jacobian.linearisation import Linearisation
+from keras_ctk._jacobian.linearisation import SMALL_WORK, Linearisation
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._likelihoods.base import DRAWS, Calibration, Likelihood
 from keras_ctk._likelihoods.classes import narrow_root
 from keras_ctk._likelihoods.scores import Scored
+from keras_ctk._network.network import ALTERED
 from keras_ctk._posterior.covariance import Covariance
 
 Query = Literal["predictive", "votes", "diagonal", "outputs", "joint", "tuning"]
@@ -58,7 +60,7 @@ class Predictor:
         """Run the self-checks that are still due, outside any graph of the user's."""
         due = self._uses(False) if products is None else products
         results = map(self.linear.products.route, due)
-        if tf.executing_eagerly():
+        if tf.executing_eagerly() or set(due) <= set(self.linear.products.passed()):
             list(results)
             return
         # A new thread is outside the graph. `tf.init_scope` is too, but it stops all tapes.
@@ -89,15 +91,14 @@ class Predictor:
                 key=(*self._key(query), step),
             )
 
-        def checked() -> Iterator[Batch]:
-            for batch in batches:
-                self.linear.output_shapes(batch.x)
-                yield batch
-
-        size = self._batch_size(query, most, bool(step))
-        for batch, answer in each(self._steps[query], checked(), size, *self.state()):
-            _check_finite(answer)
-            yield batch, answer
+        for _, alike in itertools.groupby(batches, lambda batch: example_shapes(batch.x)):
+            first = next(alike)
+            size = self._batch_size(query, first.x, most, bool(step))
+            whole = itertools.chain([first], alike)  # noqa: B031
+            for batch, answer in each(self._steps[query], whole, size, *self.state()):
+                self.linear.check_if_traced()
+                _check_finite(answer)
+                yield batch, answer
 
     def __call__(self, query: Query, x: Nest, most: int) -> Answer:
         """The answer for tensors, differentiable in them, and usable inside a `tf.function`."""
@@ -109,11 +110,17 @@ class Predictor:
         function = self._functions[query]
         if not tf.executing_eagerly():
             return function(x, *self.state())
-        self.linear.output_shapes(x)
-        size, answers = self._batch_size(query, most), []
+        size, answers = self._batch_size(query, x, most), []
         for start in range(0, len(tf.nest.flatten(x)[0]), size):
             piece = tf.nest.map_structure(lambda leaf, i=start: leaf[i : i + size], x)
-            answers.append(function(piece, *self.state()))
+            try:
+                answers.append(function(piece, *self.state()))
+            except XLA_ERRORS as error:
+                if not self.linear.fall_back(self._uses(False), piece, error):
+                    raise
+                del self._functions[query]
+                return self(query, x, most)
+            self.linear.check_if_traced()
             _check_finite(answers[-1])
         return concatenate(answers)
 
@@ -147,13 +154,19 @@ class Predictor:
     def _columns(self) -> int:
         return self.covariance.num_samples or self.linear.size
 
-    def _batch_size(self, query: Query, most: int, differences: bool = False) -> int:
-        vectors = 0 if differences else self.covariance.num_samples or self._outputs
+    def _batch_size(self, query: Query, x: Nest, most: int, differences: bool = False) -> int:
+        """It refuses inputs that the model cannot take, or that the budget cannot hold."""
+        outputs, budget = self.linear.output_size(x), self.memory_budget
+        vectors = 0 if differences else self.covariance.num_samples or outputs
         draws = max(each.draws * each.classifies for each in self.likelihoods)
         draws = {"predictive": draws, "votes": DRAWS if draws else 0}.get(query, 0)
-        per_example = 32 * self._outputs * (self._columns + draws)
-        most = self.linear.product_batch_size(vectors, self.memory_budget, most)
-        return batch_size_within(min(self.memory_budget / 8, _MOST_BYTES), per_example, most)
+        per_example = 24 * outputs * (self._columns + draws)
+        remedy = "Lower `num_samples`, use shorter or smaller inputs"
+        arguments.within_budget("One prediction", per_example, max(budget, SMALL_WORK), remedy)
+        most = self.linear.for_inputs_of(example_size(x)).product_batch_size(vectors, budget, most)
+        # The network's own time falls with the batch size, and that of the averaging rises.
+        share = budget / 8 if differences else min(budget / 8, _MOST_BYTES)
+        return batch_size_within(share, per_example, most)
 
     def state(self) -> tuple[Point, dict[str, Tensor], list[Calibration]]:
         return self.linear.point, self.arrays, self.calibrations
@@ -233,5 +246,5 @@ def _check_finite(answer: Answer) -> None:
     if not all(np.isfinite(tensor).all() for tensor in tf.nest.flatten(answer)):
         raise ValueError(
             "The model's outputs or gradients are NaN or infinite on some of these inputs. Check "
-            "that they are scaled as they were in training."
+            f"that they are scaled as they were in training. {ALTERED}"
         )

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -18,9 +20,10 @@ from keras_ctk._base.types import Array
 
 serializable = keras.saving.register_keras_serializable("keras_ctk")
 
-VERSION = 1
+VERSION = 2
 STAMP = {"keras_ctk_format": VERSION}
-_HEADER = "keras_ctk"
+_HEADER, _HEADER_CHECKSUM = "keras_ctk", "keras_ctk_crc"
+_MOST_HEADER_BYTES, _DEEPEST = 2**24, 64
 _DAMAGED = "The file is truncated or damaged: {}. Load another copy of it."
 
 
@@ -43,38 +46,41 @@ def unstamped(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def write(store: Any, kind: str, facts: Mapping[str, Any], **groups: Mapping[str, Any]) -> None:
     """Fill the store that Keras gives to `save_own_variables`."""
-    index: dict[str, dict[str, int]] = {group: {} for group in groups}
+    index: dict[str, dict[str, Any]] = {group: {} for group in groups}
     for group, arrays in groups.items():
         for name, value in arrays.items():
             array = np.asarray(value)
-            store[f"{group}.{name}"], index[group][name] = array, _checksum(array)
+            store[f"{group}.{name}"], index[group][name] = array, _description(array)
     header = {**STAMP, "kind": kind, "facts": facts, "arrays": index}
-    store[_HEADER] = as_bytes(header)
+    store[_HEADER] = encoded = as_bytes(header)
+    store[_HEADER_CHECKSUM] = np.array(_checksum(encoded), np.int64)
 
 
 def read(store: Any, kind: str) -> tuple[dict[str, Any], dict[str, dict[str, Array]]]:
     """The facts and the groups of arrays. It refuses a newer, damaged or foreign store."""
-    names = set(store.keys())
-    if _HEADER not in names:
+    with _reading("its index"):
+        names = set(store.keys())
+    if not {_HEADER, _HEADER_CHECKSUM} & names:
         raise ValueError(
             f"The file holds no {kind}: it was saved from something else, such as the plain model. "
             "Load a file that was saved from the same kind of object."
         )
-    try:
-        header = from_bytes(store[_HEADER][()])
-    except (ValueError, OSError) as error:
-        raise ValueError(_DAMAGED.format("its header cannot be read")) from error
-    header = unstamped(header)
+    with _reading("its header"):
+        encoded = np.asarray(store[_HEADER][()])
+        stamped = from_bytes(encoded, _MOST_HEADER_BYTES)
+        first_format = stamped.get("keras_ctk_format") == 1 and _HEADER_CHECKSUM not in names
+        if not first_format and _checksum(encoded) != store[_HEADER_CHECKSUM][()]:
+            raise ValueError("it is not as it was written")
+    header = unstamped(stamped)
     if header["kind"] != kind:
         raise ValueError(f"The file holds a {header['kind']}, and not a {kind}. Load it as that.")
     groups: dict[str, dict[str, Array]] = defaultdict(dict)
     for group, index in header["arrays"].items():
-        for name, checksum in index.items():
-            key = f"{group}.{name}"
-            array = np.asarray(store[key][()]) if key in names else None
-            if array is None or _checksum(array) != checksum:
-                raise ValueError(_DAMAGED.format(f"the array {key!r} is not as it was written"))
-            groups[group][name] = array
+        for name, written in index.items():
+            with _reading(f"the array '{group}.{name}'"):
+                groups[group][name] = array = np.asarray(store[f"{group}.{name}"][()])
+                if (_checksum if first_format else _description)(array) != written:
+                    raise ValueError("it is not as it was written")
     return header["facts"], groups
 
 
@@ -82,8 +88,16 @@ def as_bytes(value: Any) -> Array:
     return np.frombuffer(json.dumps(value, default=lambda number: number.item()).encode(), np.uint8)
 
 
-def from_bytes(array: Array) -> Any:
-    return json.loads(np.asarray(array).tobytes())
+def from_bytes(array: Array, most: float = math.inf) -> Any:
+    """It refuses more than `most` bytes, and nesting that no release writes."""
+    if array.nbytes > most:
+        raise ValueError(f"it has {array.nbytes:,} bytes, and the limit is {most:,}")
+    text = np.asarray(array).tobytes()
+    brackets = np.frombuffer(re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", text), np.uint8)
+    depth = np.cumsum(np.isin(brackets, list(b"[{")) * 1 - np.isin(brackets, list(b"]}")))
+    if depth.max(initial=0) > _DEEPEST:
+        raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    return json.loads(text)
 
 
 def numbered(arrays: Mapping[str, Array]) -> list[Array]:
@@ -117,3 +131,15 @@ def _replace(new: Path, old: Path) -> None:
 
 def _checksum(array: Array) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _description(array: Array) -> list[Any]:
+    return [_checksum(array), array.dtype.str, *array.shape]
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # HDF5 and JSON have many ways to fail on damage.
+        raise ValueError(_DAMAGED.format(f"{what} cannot be read ({error!s:.200})")) from error

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import zipfile
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -37,11 +38,12 @@ class SafeSaving(keras.Model):
             )
         try:
             super().load_weights(filepath, **kwargs)
-        except (OSError, zipfile.BadZipFile) as error:
+        except (OSError, zipfile.BadZipFile, KeyError, RuntimeError, EOFError, zlib.error) as error:
             if isinstance(error, FileNotFoundError | PermissionError):
                 raise
             raise ValueError(
-                f"{filepath} is truncated, or is not a Keras file ({error}). Load another copy."
+                f"{filepath} is truncated or damaged, or is not a Keras file ({error}). Load "
+                "another copy."
             ) from error
 
     def _while_saving(self) -> Any:

@@ -12,8 +12,9 @@ from keras_ctk._curvature.ggn import check_finite
 from keras_ctk._data.examples import open_examples
 from keras_ctk._jacobian.linearisation import Linearisation, Space, linearise
 from keras_ctk._linalg.estimate import Estimate
-from keras_ctk._network.model_structure import check_model, expected_inputs
+from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.subset import Subset, check_subset
+from keras_ctk._network.suitability import check_model
 from keras_ctk._sharpness.estimators import NAMES, Estimator, EstimatorName
 from keras_ctk._sharpness.rounds import Rounds
 
@@ -63,9 +64,15 @@ class Options:
             arguments.whole("batch_size", self.batch_size)
         check_subset(self.subset)
 
-    def prepare(self, model: keras.Model, x: Nest) -> tuple[Linearisation, Estimator]:
-        """Linearise and check the model on a few inputs, and choose the estimator."""
+    def prepare(
+        self, model: keras.Model, x: Nest, largest: int = 0
+    ) -> tuple[Linearisation, Estimator]:
+        """Linearise and check the model on a few inputs, and choose the estimator.
+
+        `largest` is the most numbers in an example to come.
+        """
         linear = linearise(model, x, self.subset, self.outputs, self.space, self.jit_compile)
+        linear = linear.for_inputs_of(largest)
         return linear, Estimator(linear, self.estimator, self.batch_size, self.memory_budget)
 
 
@@ -120,7 +127,7 @@ def connectivity_sharpness(
     )
     check_model(model)
     examples = open_examples((x, None, sample_weight), expected_inputs(model), steps, batch_size)
-    linear, measure = options.prepare(model, examples.probe.x)
+    linear, measure = options.prepare(model, examples.probe.x, examples.largest)
     linear.warn_if_flat()
     estimate = Rounds(measure, examples, rtol=rtol, seed=seed)(linear.point)
     check_finite(estimate.value)

@@ -10,6 +10,7 @@ from keras_ctk._base import arguments
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import copying, internals
 from keras_ctk._network.call import in_inference, normalisers
+from keras_ctk._network.identity import attributes
 from keras_ctk._network.perturbed import perturbed_call
 from keras_ctk._saving import file_format
 from keras_ctk._saving.file_format import serializable
@@ -20,6 +21,7 @@ class _Untracked:
 
     def __init__(self, layer: keras.Layer) -> None:
         self.layer, self.own = layer, False
+        self.attributes: list[Any] = []
         self.chosen: list[int] | None = None
         self.calls: dict[tuple[bool, bool], Any] = {}
 
@@ -99,6 +101,8 @@ class Connectivity(internals.HidingLayer):
     def call(self, inputs: Nest, training: bool | None = None, mask: Nest = None) -> Nest:
         untracked, training = self._untracked, bool(training)
         mode = training, self.trainable
+        if tf.executing_eagerly() and untracked.attributes != (now := attributes(untracked.layer)):
+            untracked.calls, untracked.attributes = {}, now
         if mode not in untracked.calls:
             options = (
                 untracked.layer,

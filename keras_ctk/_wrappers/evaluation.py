@@ -65,7 +65,11 @@ def _update_metrics(
     predictor = posterior.predictor
     structure, predictions = predictor.linear.structure, []
     # Keras decides which metrics get the sample weights.
-    unweighted = predictor.scored(labeller(batch._replace(weight=())), answer)
+    try:
+        unweighted = predictor.scored(labeller(batch._replace(weight=())), answer)
+    except ValueError:  # A label of weight 0 is out of range, so it cannot count anywhere.
+        signs = tf.nest.map_structure(lambda weight: 1.0 * (weight > 0), batch.weight)
+        unweighted = predictor.scored(labeller(batch._replace(weight=signs)), answer)
     weighted = predictor.scored(labeller(batch), answer)
     for n, (parameters, each) in enumerate(zip(answer, unweighted, strict=True)):
         prediction, mask = tf.constant(parameters["prediction"]), parameters["mask"]
@@ -84,7 +88,9 @@ def _update_metrics(
 
 def _floats(batch: Batch, predictor: Predictor) -> list[Any]:
     linear = predictor.linear
-    return [y.astype(linear.dtype.name) for y in labels_by_head(batch, linear.structure.heads)]
+    # NaN is left only where it has no weight, and would survive being multiplied by that.
+    given = labels_by_head(batch, linear.structure.heads)
+    return [np.nan_to_num(y.astype(linear.dtype.name), posinf=0, neginf=0) for y in given]
 
 
 def _plain(value: Any) -> Any:

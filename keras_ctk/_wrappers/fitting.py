@@ -16,8 +16,10 @@ from keras_ctk._data.batch import rebatch
 from keras_ctk._data.examples import open_examples
 from keras_ctk._data.holdout import training_and_validation
 from keras_ctk._data.monitor import Monitor
-from keras_ctk._network.model_structure import check_model, expected_inputs
+from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.subset import Subset
+from keras_ctk._network.suitability import check_model
 from keras_ctk._posterior import diagnostics
 from keras_ctk._posterior.fitting import fit_posterior, with_kl
 from keras_ctk._posterior.options import PosteriorOptions
@@ -68,6 +70,12 @@ class Wrapper(Predicting):
         if more:
             raise TypeError(f"{type(self).__name__} takes no argument {next(iter(more))!r}.")
         return {}
+
+    def _stored_likelihoods(self) -> Sequence[Likelihood]:
+        """A loss of the user's own is not saved, so a loaded wrapper keeps what it said."""
+        state = self._untracked
+        lost = state.own and vars(state.model).get("loss") is None
+        return state.fitted.predictor.likelihoods if lost and state.fitted else ()
 
     @property
     def report(self) -> Report:
@@ -149,10 +157,16 @@ class Wrapper(Predicting):
         )
         require_labels(examples.probe)
         linear, likelihoods = options.linearise(
-            model, examples.probe, self._space, wrapper=self, monitor=progress
+            model,
+            examples,
+            self._space,
+            wrapper=self,
+            monitor=progress,
+            known=self._stored_likelihoods(),
         )
         settings = options.settings(linear, likelihoods, batch_size)
-        for batch in rebatch(validation or (), settings.batch_size):
+        size = linear.product_batch_size(0, settings.memory_budget, settings.batch_size)
+        for batch in rebatch(validation or (), size):
             Labeller(linear, likelihoods)(batch)  # Refuses bad labels now, and not after the solve.
         labeller = Labeller(linear, likelihoods, class_weight)
         curvature = Curvature.of(labeller, examples, settings, progress).with_totals()
@@ -205,7 +219,9 @@ class Wrapper(Predicting):
             steps=steps_per_epoch,
             validation_steps=validation_steps,
         )
-        linear, likelihoods = options.linearise(model, examples.probe, self._space, check=False)
+        linear, likelihoods = options.linearise(
+            model, examples, self._space, check=False, known=self._stored_likelihoods()
+        )
         settings = options.settings(linear, likelihoods, batch_size)
         curvature = Curvature(
             linear, Labeller(linear, likelihoods), examples, settings, Monitor(), None
@@ -240,7 +256,9 @@ class Wrapper(Predicting):
         expected = expected_inputs(self._untracked.model)
         examples = open_examples((x, y, sample_weight), expected, steps, batch_size)
         require_labels(examples.probe)
-        linear = earlier.predictor.linear.checked_on(examples.probe.x)
+        linear = earlier.predictor.linear.checked_on(examples.probe.x).for_inputs_of(
+            examples.largest
+        )
         labeller = Labeller(linear, earlier.predictor.likelihoods, class_weight)
         settings = options.settings(linear, labeller.likelihoods, batch_size)
         curvature = Curvature.of(labeller, examples, settings, progress)

@@ -34,7 +34,12 @@ def is_attached(prediction: Tensor) -> bool:
 
 
 def read(
-    y_true: Tensor, y_pred: Tensor, from_logits: bool, multi_label: bool, ignore_class: int | None
+    y_true: Tensor,
+    y_pred: Tensor,
+    from_logits: bool,
+    multi_label: bool,
+    ignore_class: int | None,
+    sample_weight: Tensor = None,
 ) -> Scored:
     """What a wrapper attached, or else a plain classifier's output."""
     if is_attached(y_pred):
@@ -54,6 +59,11 @@ def read(
     present = tf.ones_like(output[..., :1])
     if mask is not None:
         present = tf.reshape(tf.cast(mask, tf.float64), tf.shape(present))
+    if sample_weight is not None:
+        present *= tf.cast(
+            tf.reshape(tf.cast(sample_weight, tf.float64), [count, -1, 1]) != 0, tf.float64
+        )
+    y = tf.where(present > 0, y, 0)
     if not (dense or binary):
         if ignore_class is not None:
             present *= tf.cast(y != ignore_class, tf.float64)

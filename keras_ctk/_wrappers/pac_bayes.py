@@ -138,7 +138,7 @@ class Bounder:
         )
         require_labels(unseen.probe)
         options = wrapper._untracked.options
-        linear, likelihoods = options.linearise(model, unseen.probe, self.space)
+        linear, likelihoods = options.linearise(model, unseen, self.space)
         errors.check_classifier(likelihoods)
         if len(likelihoods) > 1:
             raise ValueError(

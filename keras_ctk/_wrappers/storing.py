@@ -4,6 +4,7 @@ The user's model is kept out of Keras's walk over attributes. Its architecture g
 and the weights that `fit` saw go into the wrapper's own store.
 """
 
+import math
 from typing import Any, ClassVar, Self
 
 import keras
@@ -24,6 +25,7 @@ from keras_ctk._saving import file_format, stored_posterior
 from keras_ctk._saving.safe_saving import SafeSaving
 from keras_ctk._saving.stored_loss import restore_loss, stored_loss
 
+_MOST_INPUT_NUMBERS = 2**28
 _KINDS = {"connectivity": "ConnectivityLaplace", "weights": "LinearizedLaplace"}
 
 
@@ -179,6 +181,11 @@ def _specs(x: Any) -> Any:
 def _blank(specs: Any) -> Any:
     def blank(spec: str) -> Any:
         dtype, *shape = spec.split()
+        if math.prod(map(int, shape)) > _MOST_INPUT_NUMBERS:
+            raise ValueError(
+                f"The file declares inputs of shape {shape}, over the limit of "
+                f"{_MOST_INPUT_NUMBERS:,} numbers. It is damaged: load another copy of it."
+            )
         return tf.zeros([1, *map(int, shape)], "string" if dtype == "object" else dtype)
 
     return tf.nest.map_structure(blank, keras.saving.deserialize_keras_object(specs))

@@ -27,9 +27,9 @@ class Bernoulli(Likelihood):
     def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
         if shape in ((), (1,)) and y.shape[1:] == (2,):
             y = labels.class_probabilities(y, (2,), None)[0][:, 0, 1]
-        y = labels.like_output(y, shape, width)
+        y, labelled = labels.like_output(y, shape, width, self.ignore_class)
         labels.check_binary(y)
-        return y, np.ones_like(y[..., :1], bool)
+        return y, labelled
 
     def classes(self, targets: Array) -> Array:
         return np.round(targets).astype(int) if targets.shape[-1] == 1 else super().classes(targets)
@@ -72,7 +72,7 @@ class Bernoulli(Likelihood):
 
     def distribution(self, parameters: dict[str, Tensor]) -> Any:
         bernoulli = tfd.Bernoulli(logits=parameters["logits"], dtype=parameters["logits"].dtype)
-        return per_example(BernoulliPrediction, bernoulli, parameters["mask"])
+        return per_example(BernoulliPrediction, bernoulli, parameters["mask"], self.ignore_class)
 
 
 def _entropy(log_yes: Tensor, log_no: Tensor) -> Tensor:

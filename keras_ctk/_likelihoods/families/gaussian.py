@@ -44,8 +44,7 @@ class NormalPredictions(Likelihood):
         )
 
     def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
-        y = labels.like_output(y, shape, width)
-        return y, np.ones_like(y[..., :1], bool)
+        return labels.like_output(y, shape, width, self.ignore_class)
 
     def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
         scale = parameters["stddev"]
@@ -54,7 +53,7 @@ class NormalPredictions(Likelihood):
 
     def distribution(self, parameters: dict[str, Tensor]) -> Any:
         normal = tfd.Normal(parameters["prediction"], parameters["stddev"])
-        return per_example(NormalPrediction, normal, parameters["mask"])
+        return per_example(NormalPrediction, normal, parameters["mask"], self.ignore_class)
 
     def quantiles(self, parameters: dict[str, Tensor], levels: Array) -> Array:
         mean, stddev = (np.asarray(parameters[name]) for name in ("prediction", "stddev"))

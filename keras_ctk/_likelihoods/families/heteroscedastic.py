@@ -82,10 +82,12 @@ class MeanAndVariance(NormalPredictions):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "MeanAndVariance":
-        return cls(coordinates=_Coordinates(Heteroscedastic(**config)))
+        form = {name: value for name, value in config.items() if name != "ignore_class"}
+        ignored = tuple(config.get("ignore_class") or ()) or None
+        return cls(ignored, _Coordinates(Heteroscedastic(**form)))
 
     def get_config(self) -> dict[str, Any]:
-        return dataclasses.asdict(self.coordinates.form)
+        return dataclasses.asdict(self.coordinates.form) | {"ignore_class": self.ignore_class}
 
     def why_unsuited(self, width: int, classes_last: bool) -> str | None:
         odd = "its last axis has odd length. Concatenate the means and their noise into it"

@@ -31,6 +31,7 @@ from keras_ctk._posterior.noise import Scales, estimates_scales, first_noise, se
 from keras_ctk._posterior.prior import Prior
 
 _ALIGNMENT = 64
+_MOST_LOADED = 2**35
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -185,6 +186,11 @@ class Kronecker(Sampled):
             "variances": variances,
         }
         shape = len(arrays["no_samples"]), arrays["no_samples"].dtype.name
+        if shape[0] * sum(math.prod(each.shape) for each in factors) > _MOST_LOADED:
+            raise ValueError(
+                f"The file declares {shape[0]:,} samples, which would be over the limit of "
+                f"{_MOST_LOADED:,} numbers. It is damaged: load another copy of it."
+            )
         spectrum = KroneckerSpectrum(factors)
         return cls._drawn(prior_scale, *shape, spectrum, key=arrays["key"], **state)
 

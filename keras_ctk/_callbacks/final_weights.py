@@ -1,0 +1,67 @@
+"""Keeping a callback's last figure true of the weights that `fit` returns."""
+
+from typing import Any
+
+import keras
+
+from keras_ctk._base.warnings import warn
+from keras_ctk._data.fingerprint import digest
+
+
+class LoggingCallback(keras.callbacks.Callback):
+    """Logs what `_figures` gives after each epoch.
+
+    An optimizer's averaging, `SwapEMAWeights` and `restore_best_weights` change the weights after
+    the last epoch. It then says so, with the figures of the final weights.
+    """
+
+    def _figures(self) -> dict[str, float]:
+        """At the model's present weights."""
+        raise NotImplementedError
+
+    def _return_to(self, epoch: int) -> None:
+        """The model has the weights of that epoch again."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._logged: dict[int, tuple[int, dict[str, float]]] = {}
+        self._last: int | None = None
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        figures, self._last = self._figures(), digest(self.model.get_weights())
+        self._logged[self._last] = epoch, figures
+        logs.update(figures)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._check_weights()
+        # Later callbacks may yet change the weights. Keras calls the model's `History` after them.
+        history = self.model.history
+        original = history.on_train_end
+
+        def after_the_others(logs: Any = None) -> None:
+            vars(history).pop("on_train_end", None)
+            original(logs)
+            self._check_weights()
+
+        history.on_train_end = after_the_others
+
+    def _check_weights(self) -> None:
+        now = digest(self.model.get_weights())
+        if self._last is None or now == self._last:
+            return
+        last, self._last = self._logged[self._last][0] + 1, now
+        if now in self._logged:
+            epoch, figures = self._logged[now]
+            self._return_to(epoch)
+            which, remedy = f"those of epoch {epoch + 1}", "Read that epoch's entry in the history."
+        else:
+            figures = self._figures()
+            self._logged[now] = last - 1, figures
+            for name, value in figures.items():
+                self.model.history.history.get(name, [0])[-1] = value
+            which = "others, such as an optimizer's averages"
+            remedy = "The history now ends with that, and other logs do not."
+        shown = ", ".join(f"{name} = {value:.4g}" for name, value in figures.items())
+        warn(
+            f"What was logged last is about the weights after epoch {last}, and `fit` returns "
+            f"{which}, with {shown}. {remedy}"
+        )
