@@ -12,6 +12,7 @@ from keras import layers, ops
 
 N, N_TEST = 10, 3
 SPARSE = "sparse_categorical_crossentropy"
+LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 BINARY = "binary_crossentropy"
 BUILDERS = {}
 

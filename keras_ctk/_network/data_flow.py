@@ -131,7 +131,12 @@ def _cost(op: tf.Operation, count: int) -> tuple[float, float]:
     """Multiplications and numbers stored, for the whole batch."""
     if op.type in _LOOP_OPS:
         scalars = [tf.get_static_value(t) for t in op.inputs if t.shape.rank == 0]
-        steps = max((int(n) for n in scalars if n is not None and n.dtype.kind == "i"), default=1)
+        limits = [int(n) for n in scalars if n is not None and n.dtype.kind == "i"]
+        # A recurrent layer's length shows only in the sequence that it unpacks.
+        limits += [
+            t.op.inputs[0].shape[0] or 1 for t in op.inputs if t.op.type == "TensorListFromTensor"
+        ]
+        steps = max([1, *limits])
         sizes = [(_size(t), t.shape.rank and t.shape[0] == count) for t in op.inputs]
         weights = sum(size for size, batched in sizes if not batched)
         return steps * weights * count, 16 * steps * sum(size for size, batched in sizes if batched)

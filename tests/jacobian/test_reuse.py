@@ -22,7 +22,7 @@ pytestmark = pytest.mark.xdist_group("reuse")
 
 
 def test_a_second_round_of_calls_compiles_nothing_sees_new_weights_and_keeps_nothing(monkeypatch):
-    model = problems.mlp(3, layers.Dense(4, "tanh"), layers.Dense(3), loss=zoo.SPARSE)
+    model = problems.mlp(3, layers.Dense(4, "tanh"), layers.Dense(3), loss=zoo.LOGITS)
 
     def calls(model, seed):
         x, y = problems.class_data(40, seed=seed)

@@ -156,3 +156,17 @@ def test_rescaling_moves_the_weight_space_answers_only(kind):
     )
     assert max(outputs, cs, connectivity) < 1e-4
     assert min(ntk, linearized) > 1
+
+
+@pytest.mark.parametrize("kind", ["whole rows", "one small feature"])
+def test_the_standard_error_covers_rare_large_rows(kind):
+    x = np.random.default_rng(1).normal(size=(50_000, 3)).astype("float32")
+    x[7::10_000, : 3 if kind == "whole rows" else 1] *= 300
+    units = np.float32([1, 1, 1] if kind == "whole rows" else [1e-3, 1, 100])
+    model = problems.mlp(3, layers.Rescaling(list(1 / units)), layers.Dense(1, use_bias=False))
+    truth = np.mean(x.astype(float) ** 2 @ model.get_weights()[0] ** 2)
+    options = {"rtol": 0.02, "jit_compile": False}
+    found = [ctk.connectivity_sharpness(model, x * units, seed=n, **options) for n in range(20)]
+    assert sum(abs(cs.value - truth) <= 3 * cs.stderr for cs in found) >= 19
+    trace = ctk.sharpness.hessian_trace(model, x * units, x[:, 0], rtol=0.1, jit_compile=False)
+    assert abs(trace.value - np.mean(np.sum(x.astype(float) ** 2, 1))) < 4 * trace.stderr
