@@ -59,11 +59,13 @@ nav:
       - tutorials/why_scale_matters.md
       - tutorials/pretrained_backbone.md
       - tutorials/second_task.md
+      - tutorials/automate.md
   - Guide:
       - choosing.md
       - sharpness.md
       - predictions.md
       - tuning.md
+      - guarantees.md
       - metrics.md
       - bounds.md
       - saving.md

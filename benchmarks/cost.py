@@ -15,6 +15,7 @@ import keras
 import numpy as np
 import scipy.optimize
 import scipy.special
+import scipy.stats
 from timing import in_new_process, memory_growth, seconds
 from workloads import WORKLOADS
 
@@ -54,16 +55,30 @@ def trained(args, name, path):
     return work
 
 
-def class_scores(work):
-    """The test NLL of a label under the network, and after temperature scaling."""
+def class_scores(work, ours, path):
+    """The test NLL of a label under the network and after temperature scaling.
 
-    def nll(logits, y, log_temperature=0.0):
-        logs = scipy.special.log_softmax(logits / np.exp(log_temperature), -1)
-        return -np.take_along_axis(logs, y[..., None], -1).mean(dtype=float)
+    The log-probabilities are kept for `conformal.py`.
+    """
 
-    held, test = ((work.model.predict(x, 128, 0), y) for x, y in (work.validation, work.test))
-    best = scipy.optimize.minimize_scalar(lambda log: nll(*held, log), bounds=(-3, 3))
-    return {"network_nll": nll(*test), "temperature_nll": nll(*test, best.x)}
+    def nll(logits, y):
+        terms = -np.take_along_axis(scipy.special.log_softmax(logits, -1), y[..., None], -1)
+        return terms.reshape(len(y), -1).mean(1, dtype=float)
+
+    held, (logits, y) = (
+        (work.model.predict(x, 128, 0), y) for x, y in (work.validation, work.test)
+    )
+    best = scipy.optimize.minimize_scalar(
+        lambda t: nll(held[0] / t, held[1]).mean(), bounds=(0.1, 20)
+    )
+    network = scipy.special.log_softmax(logits, -1)
+    np.savez(path.with_name(f"{path.stem}_test.npz"), posterior=ours, network=network, y=y)
+    scaled = nll(logits / best.x, y)
+    return {
+        "network_nll": nll(logits, y).mean(),
+        "temperature_nll": scaled.mean(),
+        "stderr_of_the_difference": scipy.stats.sem(nll(ours, y) - scaled),
+    }
 
 
 def noise_scores(work):
@@ -93,18 +108,23 @@ def measure(args, name, path):
     times = [seconds(lambda: kronecker_factors(curvature, np.ones(1))) for _ in range(3)]
     found["factors_seconds"] = min(times[1:]) * len(work.train[0]) / len(part[0])
 
-    x = work.test[0][: 256 if name in ("resnet20", "unet") else 2048]
+    x = work.test[0][: {"resnet20": 128, "unet": 256}.get(name, 1024)]
     ours = min(seconds(lambda: bayes.predict(x, verbose=0)) for _ in range(2))
     many = np.concatenate([x] * 8)
-    plain = min(seconds(lambda n=n: model.predict(many, n, 0)) for n in (32, 128, 512) * 2) / 8
+    for size in (32, 128, 512):
+        model.predict(many[:size], size, 0)
+    plain = min(seconds(lambda n=n: model.predict(many, n, 0)) for n in (32, 128, 512)) / 8
     found["forward_passes_per_sample"] = ours / plain / 32
     found["planned_over_true_prediction"] = plan.seconds_per_prediction * len(x) / ours
 
     with tempfile.TemporaryDirectory() as folder:
         bayes.save(file := Path(folder) / "posterior.keras")
         found["file_over_weights"] = file.stat().st_size / (4 * model.count_params())
-    found["nll"] = bayes.evaluate(*work.test, verbose=0) / work.test[1][0].size
-    return found | (noise_scores if name == "lstm" else class_scores)(work)
+    predicted, y = bayes.predict_distribution(work.test[0], verbose=args.verbose), work.test[1]
+    found["nll"] = -np.mean(predicted.log_prob(y), dtype=float) / y[0].size
+    if name == "lstm":
+        return found | noise_scores(work)
+    return found | class_scores(work, predicted.logits_parameter().numpy(), path)
 
 
 def main():

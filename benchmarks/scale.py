@@ -1,9 +1,10 @@
-"""How time and memory grow, and whether a whole ResNet-18 fits in 8 GiB.
+"""How time and memory grow, and the memory for a whole ResNet-18.
 
 Each measurement is a new process, whose peak memory is reported. Those that are not asked for
 keep their last results.
 """
 
+import gc
 import json
 import resource
 import warnings
@@ -63,10 +64,18 @@ def resnet(folder, job):
     warnings.simplefilter("ignore", ctk.ReliabilityWarning)  # Ten passes do not converge.
     x, y = (part[:2500].copy() for part in images.load(folder, "cifar10", "train"))
     model = images.pretrained_classifier(x[:2000], y[:2000], size=32)
+    whole = x[: 10 * EXAMPLES], y[: 10 * EXAMPLES]
     held, x, y = (x[-100:], y[-100:]), x[:EXAMPLES], y[:EXAMPLES]
     found = {"weights": model.count_params()}
     if job == "sharpness":
         found["value"] = ctk.connectivity_sharpness(model, x, rtol=0.05).value
+    elif job == "kronecker":
+        bayes = ctk.ConnectivityLaplace(model, method=job)
+        bayes.fit(x, y, validation_data=held, verbose=0)
+        found["peak_gib_before_ten_times_the_examples"] = peak_gib()
+        bayes = ctk.ConnectivityLaplace(model, method=job)
+        gc.collect()
+        bayes.fit(*whole, validation_data=held, verbose=0)
     elif job == "bound":
         options = {"prior_scale": 0.01, "rank": 4, "max_iterations": 10}
         found["bound"] = ctk.pac_bayes_bound(model, *held, **options, verbose=0).bound
@@ -80,7 +89,7 @@ def resnet(folder, job):
 
 
 def main():
-    jobs = ("sharpness", "low_rank", "rto")
+    jobs = ("sharpness", "kronecker", "low_rank", "rto")
     names = [*(f"growth:{job}" for job in jobs), *(f"resnet:{job}" for job in (*jobs, "bound"))]
     parser = images.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)

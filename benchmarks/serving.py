@@ -18,7 +18,7 @@ from networks import perceptron, resnet
 import keras_ctk as ctk
 
 EXAMPLES, ROUNDS = 256, 7
-ALL = ("exact", "rto", "low_rank", "diagonal")
+ALL = ("exact", "kronecker", "rto", "low_rank", "diagonal")
 # The data, the network, and the methods for the last layer and for all weights.
 CASES = {
     "MLP": ("fashion_mnist", perceptron, ALL, ALL[1:]),

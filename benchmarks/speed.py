@@ -1,4 +1,4 @@
-"""Every speed target, each beside its baseline. Run it on an otherwise idle machine.
+"""Each speed beside its baseline. Run it on an otherwise idle machine.
 
 Rows that are not asked for keep their last results.
 """
@@ -20,6 +20,8 @@ from speed_baselines import fastest_algorithm_2, gradient_pass
 from timing import compared, seconds, spread, timed
 
 import keras_ctk as ctk
+from keras_ctk._curvature.kronecker import kronecker_factors
+from keras_ctk._curvature.options import open_curvature
 from keras_ctk._data.examples import open_examples
 from keras_ctk._jacobian.linearisation import linearise
 from keras_ctk._network.model_structure import expected_inputs
@@ -29,7 +31,6 @@ from keras_ctk._sharpness.rounds import Rounds
 HERE = Path(__file__).parent
 BUILDERS = {"MLP": lambda: images.mlp(256, 128), "CNN": images.cnn}
 EPOCHS = {"MLP": 10, "CNN": 3}
-RANKS = (2000, 250)
 UCI_UNITS = {"kin8nm": 50, "protein": 100}
 FIRST_RESULT = """
 import time, tensorflow, tensorflow_probability as tfp
@@ -115,15 +116,20 @@ class Suite:
 
     def kronecker(self):
         model, x, y = self._model("MLP"), self._x, self._y
-        bayes, small = (ctk.ConnectivityLaplace(model, method="low_rank", rank=n) for n in RANKS)
-        fits = [functools.partial(each.fit, x, y, verbose=0) for each in (bayes, small)]
-        fit, small_fit, predict = timed(
-            [*fits, lambda: bayes.predict_distribution(self._x_test)], 3
+        bayes = ctk.ConnectivityLaplace(model, method="kronecker")
+        curvature = open_curvature(model, x, y, "connectivity", None, jit_compile=False)
+        factors, fit, predict = timed(
+            [
+                lambda: kronecker_factors(curvature, np.ones(1)),
+                lambda: bayes.fit(x, y, verbose=0),
+                lambda: bayes.predict_distribution(self._x_test, verbose=0),
+            ],
+            3,
         )
         peer = self._peer("kron", model, x, y.astype("int64"), self._x_test)
         return {
-            "low_rank fit": compared(fit, peer["fit"], peer=peer["setting"]),
-            f"low_rank fit, rank {RANKS[1]}": compared(small_fit, peer["fit"]),
+            "Kronecker factors": compared(factors, peer["fit"], peer=peer["setting"]),
+            "Kronecker fit": compared(fit, peer["fit"]),
             "prediction": compared(predict, peer["predict"], peer=peer["predict_setting"]),
         }
 
@@ -148,12 +154,6 @@ class Suite:
 
         [ours], peer = timed([run], 5), self._peer("full", model, x, y, x_test)
         return compared(ours, peer["fit"], peer=peer["setting"])
-
-    def default_fit(self):
-        bayes = ctk.ConnectivityLaplace(self._model("CNN"))
-        [ours] = timed([lambda: bayes.fit(self._x, self._y, verbose=0)], 2)
-        epochs, _ = callback_cost.run(images.cnn, self._x, self._y, 3, [])
-        return {"default fit, CNN": compared(ours, 10 * epochs, method=bayes.report.method)}
 
     def last_layer(self):
         x, y = (part[:4000] for part in images.load(self._args.data, "cifar10", "train"))

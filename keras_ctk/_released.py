@@ -16,7 +16,7 @@ _MOVED = {
     "_face.laplace": "_wrappers.laplace",
     "_face.measure_callback": "_callbacks.measure",
     "_face.measures": "_sharpness.measures",
-    "_face.metrics": "_metrics.scores",
+    "_face.metrics": "metrics",
     "_face.plots": "plots",
     "_face.serving": "_wrappers.posterior_layer",
     "_face.unfamiliar": "_metrics.unfamiliar",

@@ -67,10 +67,11 @@ def diagonal():
 
 
 def kronecker():
-    """Tuned, and then updated."""
+    """Tuned, updated and conformalized."""
     bayes = ctk.ConnectivityLaplace(classifier(), method="kronecker", num_samples=4)
     problems.fit(bayes, X[:24], LABELS[:24], validation_data=(X[24:40], LABELS[24:40]))
     bayes.update(X[40:], LABELS[40:], verbose=0)
+    bayes.conformalize(*problems.class_data(40, seed=1), verbose=0)
     return bayes
 
 
@@ -120,6 +121,8 @@ def answers(name, model):
         found += [each.epistemic for each in tf.nest.flatten(model.uncertainty(x))]
     if name == "rto":
         found.append(model.evaluate(X[:5], LABELS[:5], verbose=0))
+    if name == "kronecker":
+        found += [model.predict_set(x, 0.5), model.report.num_conformal]
     if name == "weight_decay":
         found.append(model.log_marginal_likelihood())
     if name == "ewc":

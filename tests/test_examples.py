@@ -121,3 +121,9 @@ def test_second_task(run, local_set):
     found, _ = run("second_task", *local_set)
     plain, consolidated = found["results"].values()
     assert consolidated[0] > plain[0] + 0.05
+
+
+def test_automate(run, local_set):
+    found, _ = run("automate", *local_set)
+    assert found["wrong"][found["automatic"]].mean() < found["risk"]
+    np.testing.assert_array_equal(found["answers"]["accept"], found["automatic"][:256])

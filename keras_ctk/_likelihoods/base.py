@@ -144,6 +144,33 @@ class Likelihood(abc.ABC):
         """Of the predictive distribution, with the axes of `levels` first; None for classes."""
         return None
 
+    @abc.abstractmethod
+    def nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
+        """How unusual the labels are, as (B, T, K) or (B, T, 1): the least threshold of a `region`
+        that holds them."""
+
+    @abc.abstractmethod
+    def region(self, parameters: dict[str, Tensor], threshold: Tensor) -> dict[str, Tensor]:
+        """The labels that are no more unusual than that: "lower" and "upper", or a "set"."""
+
+    @abc.abstractmethod
+    def likely_region(
+        self, parameters: dict[str, Tensor], coverage: Tensor, width: int
+    ) -> dict[str, Tensor]:
+        """The same with this probability under the predictive distribution, at each position."""
+
+    @abc.abstractmethod
+    def covers(self, region: dict[str, Tensor], y: Tensor) -> Tensor:
+        """Whether the region holds the labels, in the shape of `nonconformity`."""
+
+    def class_nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array | None:
+        """For a classifier, (B, T, K): that of each true class, and NaN for the others."""
+        return None
+
+    def log_error_chances(self, parameters: dict[str, Tensor]) -> Tensor:
+        """For a classifier, the logs of the probabilities of all answers but the likeliest."""
+        raise NotImplementedError
+
     def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:
         """Between a label and the weights, in nats."""
         return epistemic

@@ -1,6 +1,7 @@
 """What the likelihoods over K exclusive classes share: their labels and their predictions."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from keras_ctk._likelihoods.distributions import (
     PositionsPrediction,
     per_example,
 )
+from keras_ctk._likelihoods.scores import hard, sums_before
 
 _LEAST = 1e-33
 
@@ -77,6 +79,28 @@ class OverClasses(Likelihood):
 
     def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
         return -y * parameters["logits"]
+
+    def nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
+        return -np.take_along_axis(np.asarray(parameters["logits"]), self.classes(y), -1)
+
+    def class_nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
+        return np.where(self.classes(y) == np.arange(y.shape[-1]), -parameters["logits"], np.nan)
+
+    def region(self, parameters: dict[str, Tensor], threshold: Tensor) -> dict[str, Tensor]:
+        return {"set": -tf.cast(parameters["logits"], tf.float64) <= threshold}
+
+    def likely_region(
+        self, parameters: dict[str, Tensor], coverage: Tensor, width: int
+    ) -> dict[str, Tensor]:
+        p = tf.cast(parameters["prediction"], tf.float64)
+        return {"set": sums_before(p, p) < coverage}
+
+    def covers(self, region: dict[str, Tensor], y: Tensor) -> Tensor:
+        return tf.reduce_any(region["set"] & (hard(y, False) > 0), -1, keepdims=True)
+
+    def log_error_chances(self, parameters: dict[str, Tensor]) -> Tensor:
+        logs = parameters["logits"]
+        return tf.where(hard(logs, False) > 0, tf.constant(-math.inf, logs.dtype), logs)
 
     def distribution(self, parameters: dict[str, Tensor]) -> Any:
         categorical = CategoricalPrediction(logits=parameters["logits"])

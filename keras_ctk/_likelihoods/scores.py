@@ -31,11 +31,6 @@ def brier(p: Tensor, y: Tensor, binary: bool) -> Tensor:
     return squares if binary else tf.reduce_sum(squares, -1, keepdims=True)
 
 
-def covered(mean: Tensor, stddev: Tensor, y: Tensor, coverage: float) -> Tensor:
-    reach = tf.math.ndtri(tf.constant((1 + coverage) / 2, mean.dtype)) * stddev
-    return tf.cast(tf.abs(y - mean) <= reach, mean.dtype)
-
-
 def crps(mean: Tensor, stddev: Tensor, y: Tensor) -> Tensor:
     """∫(F(t) − [t ≥ y])² dt for a normal F."""
     z = (y - mean) / stddev
@@ -55,3 +50,10 @@ def wrong_share(votes: Tensor, y: Tensor, binary: bool) -> Tensor:
     """(B, T): the error at each position, in float64."""
     votes, y = tf.cast(votes, tf.float64), tf.cast(hard(y, binary), tf.float64)
     return tf.reduce_mean(tf.abs(votes - y), -1) if binary else tf.reduce_sum(votes * (1 - y), -1)
+
+
+def sums_before(values: Tensor, keys: Tensor) -> Tensor:
+    """For each unit, the sum of the values of those before it in falling order of their keys."""
+    order, axes = tf.argsort(keys, direction="DESCENDING", stable=True), keys.shape.rank - 1
+    sums = tf.cumsum(tf.gather(values, order, batch_dims=axes), -1, exclusive=True)
+    return tf.gather(sums, tf.argsort(order), batch_dims=axes)

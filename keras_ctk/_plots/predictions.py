@@ -27,7 +27,7 @@ def intervals(
     output: int | str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A regression's predictive mean, in the interval that should hold the label.
+    """A regression's predictive mean, in the interval of `predict_interval`.
 
     Args:
         bayes: A fitted `ConnectivityLaplace` or `LinearizedLaplace`.
@@ -46,8 +46,7 @@ def intervals(
         raise ValueError(
             "With `y` or `along`, `x` must be arrays, since a data set may come in any order."
         )
-    tail = (1 - arguments.fraction("coverage", coverage)) / 2
-    found = bayes.predict_quantiles(x, [tail, 0.5, 1 - tail])
+    found = bayes._bands(x, coverage)
     if not isinstance(found, np.ndarray):
         keys = found if isinstance(found, Mapping) else range(len(found))
         found = found[arguments.one_of("output", output, [k for k in keys if found[k] is not None])]
@@ -102,7 +101,7 @@ def reliability(
         label: For a legend, when several curves share the axes.
         ax: The axes to draw on.
     """
-    confidence, right = _decisions(probabilities, y, multi_label, ignore_class)
+    confidence, right = answers_of(probabilities, y, multi_label, ignore_class)
     bins = np.minimum(confidence * arguments.whole("num_bins", num_bins), num_bins - 1).astype(int)
     _, bins, counts = np.unique(bins, return_inverse=True, return_counts=True)
     stated, accuracy = (np.bincount(bins, each) / counts for each in (confidence, right))
@@ -129,7 +128,7 @@ def _per_example(name: str, values: Any, count: int, width: int) -> Array:
     return array.reshape(count, width)
 
 
-def _decisions(
+def answers_of(
     probabilities: Any, y: Any, multi_label: bool, ignore_class: int | None
 ) -> tuple[Array, Array]:
     """The confidence in each answer that has a label, and whether it is right."""

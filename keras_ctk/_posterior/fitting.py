@@ -1,7 +1,8 @@
 """From a curvature to a posterior: the covariance, the mean, the calibration and the report."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -9,6 +10,7 @@ from keras_ctk._base.types import Array, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.examples import Examples
+from keras_ctk._data.seen import Seen
 from keras_ctk._jacobian import forward_difference
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._likelihoods.base import Calibration
@@ -25,10 +27,14 @@ from keras_ctk._posterior.tuning import tune
 
 
 class Posterior(NamedTuple):
+    """`seen` is of the training data and any validation data, and `scores` of `conformalize`."""
+
     predictor: Predictor
     report: Report
     log_evidence: float | None = None
     kl: Divergence | None = None
+    seen: Sequence[Seen] = ()
+    scores: Any = None
 
 
 def fit_posterior(

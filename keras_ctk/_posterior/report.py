@@ -29,6 +29,7 @@ class Report:
         sampling_error: The relative error that `num_samples` leaves in a standard deviation.
         xla: Whether the Jacobian products were compiled with XLA.
         stored_inputs: How many training inputs the posterior holds, and `save` writes to its file.
+        num_conformal: How many examples `conformalize` has kept the scores of, or 0.
     """
 
     method: str
@@ -45,6 +46,7 @@ class Report:
     sampling_error: float
     xla: bool
     stored_inputs: int
+    num_conformal: int = 0
 
     def __str__(self) -> str:
         fields = dataclasses.asdict(self).items()

@@ -1,31 +1,67 @@
 """A posterior's predictions as plain named tensors, and as a SavedModel."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
+from keras_ctk._decisions.rules import Decisions
 from keras_ctk._network import internals
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._posterior.predictor import Answer, Predictor
 
 
-def named_outputs(predictor: Predictor, answer: Answer) -> dict[str, Tensor]:
+@dataclass(frozen=True)
+class Served:
+    """Which decisions to serve beside the predictions."""
+
+    coverage: float | None = None
+    risk: float | None = None
+    joint: bool = False
+    by_class: bool = False
+    delta: float = 0.05
+
+    def fields(self, decisions: Decisions) -> Callable[[Answer], dict[str, Tensor]]:
+        """It refuses now what cannot be served."""
+        regions = accept = None
+        if self.coverage is not None:
+            regions = decisions.regions(self.coverage, joint=self.joint, by_class=self.by_class)
+        if self.risk is not None:
+            accept = decisions.acceptance(self.risk, self.delta)
+
+        def fields(answer: Answer) -> dict[str, Tensor]:
+            more = regions(answer) if regions else [{}] * len(answer)
+            named = _named(decisions.predictor, answer, more)
+            return named | {"accept": accept(answer)} if accept else named
+
+        return fields
+
+
+def _named(predictor: Predictor, answer: Answer, regions: Answer) -> dict[str, Tensor]:
     """With several outputs, each name has its output's name and an underscore before it."""
     heads = predictor.linear.structure.heads
     named: dict[str, Tensor] = {}
-    for head, likelihood, found in zip(heads, predictor.likelihoods, answer, strict=True):
+    for head, likelihood, found, region in zip(
+        heads, predictor.likelihoods, answer, regions, strict=True
+    ):
         tensors = {name: found[parameter] for name, parameter in likelihood.served.items()}
         tensors |= {name: found[name] for name in ("aleatoric", "epistemic")}
         tensors["total"] = found["aleatoric"] + found["epistemic"]
         prefix = f"{head.name}_" if len(heads) > 1 else ""
-        named |= {prefix + name: tensor for name, tensor in tensors.items()}
+        named |= {prefix + name: tensor for name, tensor in (tensors | region).items()}
     return named
 
 
 def export(
-    predictor: Predictor, filepath: Any, verbose: bool, signature: Any, jit_compile: bool
+    predictor: Predictor,
+    fields: Callable[[Answer], dict[str, Tensor]],
+    filepath: Any,
+    verbose: bool,
+    signature: Any,
+    jit_compile: bool,
 ) -> None:
     linear = predictor.linear
     linear.check_unchanged()
@@ -38,7 +74,7 @@ def export(
     def serve(*inputs: Nest) -> dict[str, Tensor]:
         values = tf.nest.pack_sequence_as(state, list(map(tf.convert_to_tensor, module.state)))
         x = inputs[0] if len(inputs) == 1 else list(inputs)
-        return named_outputs(predictor, predictor.answer("predictive", x, *values))
+        return fields(predictor.answer("predictive", x, *values))
 
     if signature is None:
         signature = [_input_specs(predictor)]

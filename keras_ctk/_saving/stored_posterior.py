@@ -10,6 +10,8 @@ import tensorflow as tf
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._data.batch import Batch, rebatch
+from keras_ctk._data.seen import Seen
+from keras_ctk._decisions.scores import Scores
 from keras_ctk._jacobian.cache import structure_of
 from keras_ctk._jacobian.forward_difference import is_faster
 from keras_ctk._jacobian.linearisation import Linearisation, Space
@@ -69,6 +71,10 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         },
         "witness": {str(n): output for n, output in enumerate(outputs)},
         "inputs": {},
+        "seen": {
+            f"{n}.{k}": v for n, e in enumerate(posterior.seen) for k, v in e._asdict().items()
+        },
+        "conformal": {} if posterior.scores is None else posterior.scores.to_arrays(),
     }
     if predictor.mean is not None:
         groups["posterior"]["mean"] = predictor.mean
@@ -140,7 +146,12 @@ def from_arrays(
         linear, likelihoods, covariance, mean, calibrations, options.memory_budget, step
     )
     kl = facts["kl"] and Divergence(*facts["kl"])
-    return Posterior(predictor, report_of(predictor, **report), facts["log_evidence"], kl)
+    kept = groups["seen"]
+    seen = [Seen(kept[f"{n}.hashes"], kept[f"{n}.counts"]) for n in range(len(kept) // 2)]
+    scores = Scores.from_arrays(groups["conformal"]) if groups["conformal"] else None
+    return Posterior(
+        predictor, report_of(predictor, **report), facts["log_evidence"], kl, seen, scores
+    )
 
 
 def _values(pure: PureModel, weights: list[Array]) -> list[Tensor]:

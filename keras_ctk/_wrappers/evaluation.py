@@ -1,5 +1,6 @@
 """Scoring a wrapper's predictions with its loss and its compiled Keras metrics."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,10 +11,29 @@ import tensorflow as tf
 from keras_ctk._base.types import Verbose
 from keras_ctk._curvature.labelling import Labeller, for_each_head, labels_by_head
 from keras_ctk._data.batch import Batch, absent
+from keras_ctk._decisions.rules import Decisions
+from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network import internals
 from keras_ctk._posterior.fitting import Posterior
 from keras_ctk._posterior.predictor import Answer, Predictor
 from keras_ctk._wrappers import metric_inputs
+
+
+class _Rules:
+    """Works out each threshold once for all the batches."""
+
+    def __init__(self, decisions: Decisions) -> None:
+        self._regions = functools.cache(decisions.regions)
+        self._acceptance = functools.cache(decisions.acceptance)
+
+    def of(self, scored: list[Scored], head: int) -> metric_inputs.ForDecisions:
+        answer = [tf.nest.map_structure(tf.constant, each.parameters) for each in scored]
+        return metric_inputs.ForDecisions(
+            lambda level, joint, each: self._regions(level, joint=joint, by_class=each)(answer)[
+                head
+            ],
+            lambda risk, delta: self._acceptance(risk, delta)(answer),
+        )
 
 
 def evaluate(
@@ -31,6 +51,7 @@ def evaluate(
     )
     listeners.on_test_begin()
     wrapper.reset_metrics()
+    rules = _Rules(Decisions(predictor, posterior.scores))
     losses, counts = np.zeros((2, len(predictor.likelihoods)))
     logs: dict[str, Any] = {}
     for step, (batch, answer) in enumerate(results):
@@ -43,7 +64,7 @@ def evaluate(
             counts[n] += weights[n].sum() if per_example else batch.size
         logs = {"loss": float(np.sum(losses / np.where(counts > 0, counts, np.nan)))}
         if wrapper.compiled:
-            metrics = _update_metrics(wrapper, posterior, labeller, batch, answer)
+            metrics = _update_metrics(wrapper, posterior, labeller, rules, batch, answer)
             logs |= {name: _plain(value) for name, value in metrics.items() if name != "loss"}
         listeners.on_test_batch_end(step, logs)
     if not counts.all():
@@ -60,7 +81,12 @@ def _weights(predictor: Predictor, batch: Batch) -> list[Any]:
 
 
 def _update_metrics(
-    wrapper: keras.Model, posterior: Posterior, labeller: Labeller, batch: Batch, answer: Answer
+    wrapper: keras.Model,
+    posterior: Posterior,
+    labeller: Labeller,
+    rules: _Rules,
+    batch: Batch,
+    answer: Answer,
 ) -> dict[str, Any]:
     predictor = posterior.predictor
     structure, predictions = predictor.linear.structure, []
@@ -77,7 +103,8 @@ def _update_metrics(
             internals.attach_mask(prediction, tf.constant(mask.reshape(mask.shape[:2]) > 0))
         spread = float(np.min(predictor.calibrations[n].spread))
         kl = None if posterior.kl is None else posterior.kl.total(spread)
-        metric_inputs.attach(prediction, each, metric_inputs.ForBounds(weighted[n].weight, kl))
+        for_bounds = metric_inputs.ForBounds(weighted[n].weight, kl)
+        metric_inputs.attach(prediction, each, for_bounds, rules.of(unweighted, n))
         predictions.append(prediction)
     labels = [tf.constant(y, predictor.linear.dtype) for y in _floats(batch, predictor)]
     weights = None if absent(batch.weight) else structure.pack(_weights(predictor, batch))

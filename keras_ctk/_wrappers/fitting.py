@@ -16,6 +16,7 @@ from keras_ctk._data.batch import rebatch
 from keras_ctk._data.examples import open_examples
 from keras_ctk._data.holdout import training_and_validation
 from keras_ctk._data.monitor import Monitor
+from keras_ctk._data.seen import Seen
 from keras_ctk._likelihoods.base import Likelihood
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.subset import Subset
@@ -28,12 +29,12 @@ from keras_ctk._posterior.prior import from_weight_decay
 from keras_ctk._posterior.report import Report
 from keras_ctk._posterior.updating import update_posterior
 from keras_ctk._wrappers import metric_inputs
-from keras_ctk._wrappers.predicting import Predicting
+from keras_ctk._wrappers.deciding import Deciding
 from keras_ctk._wrappers.progress import Progress
 from keras_ctk._wrappers.storing import Untracked
 
 
-class Wrapper(Predicting):
+class Wrapper(Deciding):
     def __init__(
         self,
         model: keras.Model,
@@ -186,6 +187,7 @@ class Wrapper(Predicting):
             diagnostics.warn_if_underconfident(curvature, fitted.predictor)
         if kl:
             fitted = with_kl(curvature, prior, fitted, scales.noise)
+        fitted = fitted._replace(seen=[Seen.of(each) for each in (examples, validation) if each])
         progress.end()
         self._untracked.fitted = fitted
         return progress.history
@@ -264,6 +266,9 @@ class Wrapper(Predicting):
         curvature = Curvature.of(labeller, examples, settings, progress)
         progress.begin(f"Updating the posterior with {examples.count:,} examples")
         fitted = update_posterior(earlier, curvature, options.prior(), kl)
+        # New data is often little, and would be lost in a sample of all the data.
+        updates = Seen.of(examples, earlier.seen[2] if len(earlier.seen) > 2 else None)
+        fitted = fitted._replace(seen=[*earlier.seen[:2], updates])
         progress.end()
         self._untracked.fitted = fitted
         return progress.history

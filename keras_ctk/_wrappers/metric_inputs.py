@@ -1,5 +1,6 @@
 """What a metric is given, in one form for the wrappers and for plain classifiers."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -20,13 +21,29 @@ class ForBounds(NamedTuple):
     kl: float | None
 
 
-def attach(prediction: Tensor, scored: Scored, for_bounds: ForBounds) -> None:
+class ForDecisions(NamedTuple):
+    """One head's decisions for the batch, as its wrapper makes them."""
+
+    region: Callable[[float, bool, bool], dict[str, Tensor]]
+    """From `coverage`, `joint` and `by_class`, as (B, T, K)."""
+    accepted: Callable[[float, float], Tensor]
+    """From `risk` and `delta`."""
+
+
+def attach(
+    prediction: Tensor, scored: Scored, for_bounds: ForBounds, decisions: ForDecisions
+) -> None:
     """Keras's own metrics need a plain tensor, so a wrapper sends the rest along on it."""
     prediction._ctk_scored, prediction._ctk_for_bounds = scored, for_bounds
+    prediction._ctk_for_decisions = decisions
 
 
 def for_bounds(prediction: Tensor) -> ForBounds | None:
     return getattr(prediction, "_ctk_for_bounds", None)
+
+
+def for_decisions(prediction: Tensor) -> ForDecisions | None:
+    return getattr(prediction, "_ctk_for_decisions", None)
 
 
 def is_attached(prediction: Tensor) -> bool:

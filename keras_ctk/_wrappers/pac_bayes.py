@@ -14,6 +14,7 @@ from keras_ctk._bounds.result import Bound
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.labelling import Labeller, require_labels
 from keras_ctk._data.examples import Examples, chained, open_examples
+from keras_ctk._data.seen import Seen
 from keras_ctk._jacobian.linearisation import Space
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.subset import Subset
@@ -171,7 +172,7 @@ class Bounder:
         prior = wrapper._untracked.options.prior()
         method = choose_method(learning, prior, 0, True) if self.method == "auto" else self.method
         progress.begin(f"Bounding the error from {unseen.count:,} held-out examples")
-        result, wrapper._untracked.fitted = bound_error(
+        result, posterior = bound_error(
             held,
             learning,
             prior,
@@ -180,5 +181,6 @@ class Bounder:
             delta,
             self.certified,
         )
+        wrapper._untracked.fitted = posterior._replace(seen=[Seen.of(learning.examples)])
         progress.end()
         return dataclasses.replace(result, posterior=wrapper)

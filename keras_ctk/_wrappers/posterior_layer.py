@@ -1,16 +1,17 @@
 """A fitted posterior as a Keras layer."""
 
+import dataclasses
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
+from keras_ctk._decisions.rules import Decisions
 from keras_ctk._network import internals
 from keras_ctk._network.model_structure import expected_inputs
-from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._saving import file_format
-from keras_ctk._saving.export import named_outputs
+from keras_ctk._saving.export import Served
 from keras_ctk._saving.file_format import serializable
 
 
@@ -18,16 +19,16 @@ from keras_ctk._saving.file_format import serializable
 class PosteriorLayer(internals.HidingLayer):
     """What `as_layer` returns. It holds a wrapper of its own, which is never fitted again."""
 
-    def __init__(self, wrapper: Any, shapes: Any = None, **kwargs: Any) -> None:
+    def __init__(self, wrapper: Any, shapes: Any = None, served: Any = None, **kwargs: Any) -> None:
         super().__init__(**{"autocast": False, **kwargs})
-        self.wrapper = wrapper
+        self.wrapper, self._served = wrapper, Served(**served or {})
         # A functional model is rebuilt before its posterior is loaded, and needs them then.
-        self._shapes = shapes or _output_shapes(wrapper._fitted().predictor)
+        self._shapes = shapes or _output_shapes(wrapper._decisions(), self._served)
         self.supports_jit, self.built = False, True
 
     def call(self, inputs: Nest) -> dict[str, Tensor]:
-        predictor = self.wrapper._fitted().predictor
-        named = named_outputs(predictor, self.wrapper._answer("predictive", inputs, None, None))
+        fields = self._served.fields(self.wrapper._decisions())
+        named = fields(self.wrapper._answer("predictive", inputs, None, None))
         return {name: tf.ensure_shape(named[name], shape) for name, shape, _ in self._shapes}
 
     def compute_output_spec(self, inputs: Nest) -> dict[str, Any]:
@@ -39,7 +40,8 @@ class PosteriorLayer(internals.HidingLayer):
     def get_config(self) -> dict[str, Any]:
         wrapper = keras.saving.serialize_keras_object(self.wrapper)
         shapes = [[name, list(shape), dtype] for name, shape, dtype in self._shapes]
-        return {**super().get_config(), **file_format.STAMP, "wrapper": wrapper, "shapes": shapes}
+        own = {"wrapper": wrapper, "shapes": shapes, "served": dataclasses.asdict(self._served)}
+        return {**super().get_config(), **file_format.STAMP, **own}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "PosteriorLayer":
@@ -47,19 +49,19 @@ class PosteriorLayer(internals.HidingLayer):
         return cls(keras.saving.deserialize_keras_object(config.pop("wrapper")), **config)
 
 
-def _output_shapes(predictor: Predictor) -> list[tuple[str, list[int | None], str]]:
-    linear = predictor.linear
+def _output_shapes(decisions: Decisions, served: Served) -> list[tuple[str, list[int | None], str]]:
+    predictor, linear = decisions.predictor, decisions.predictor.linear
     first = tf.nest.map_structure(lambda leaf: tf.constant(leaf[:1]), linear.probe)
     declared = expected_inputs(linear.model)
     fixed = declared.names and all(None not in shape[1:] for shape in declared.shapes or ())
     answer = predictor("predictive", first, 1)
     found = []
-    for name, tensor in named_outputs(predictor, answer).items():
+    for name, tensor in served.fields(decisions)(answer).items():
         shape = [None, *tensor.shape[1:]]
         if not fixed:
-            units = name.endswith(("probabilities", "mean", "stddev")) and any(
-                not head.positions_last for head in linear.structure.heads
-            )
+            units = name.endswith(
+                ("probabilities", "mean", "stddev", "lower", "upper", "set")
+            ) and any(not head.positions_last for head in linear.structure.heads)
             shape = [None] * (len(shape) - units) + shape[len(shape) - units :]
         found.append((name, shape, tensor.dtype.name))
     return found

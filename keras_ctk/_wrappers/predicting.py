@@ -1,6 +1,5 @@
 """What a fitted wrapper answers."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
@@ -18,9 +17,7 @@ from keras_ctk._likelihoods.distributions import per_example, tfd
 from keras_ctk._likelihoods.function_gaussian import DiagonalGaussian, RootGaussian
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._posterior.predictor import Answer, Query, concatenate
-from keras_ctk._saving.export import export
 from keras_ctk._wrappers import evaluation
-from keras_ctk._wrappers.posterior_layer import PosteriorLayer
 from keras_ctk._wrappers.progress import with_bar
 from keras_ctk._wrappers.storing import StoredWrapper
 
@@ -89,26 +86,6 @@ class Predicting(StoredWrapper):
         listeners.on_predict_end()
         return self._pack([each["prediction"].numpy() for each in concatenate(parts)])
 
-    def predict_interval(
-        self,
-        x: Any,
-        coverage: float = 0.95,
-        *,
-        batch_size: int | None = None,
-        steps: int | None = None,
-        verbose: Verbose = "auto",
-    ) -> tuple[Any, Any]:
-        """For regression, `(lower, upper)`: the central interval that holds y with this chance."""
-        arguments.fraction("coverage", coverage)
-        levels = [(1 - coverage) / 2, (1 + coverage) / 2]
-        both = self.predict_quantiles(
-            x, levels, batch_size=batch_size, steps=steps, verbose=verbose
-        )
-        lower, upper = (
-            tf.nest.map_structure(lambda q, i=i: None if q is None else q[i], both) for i in (0, 1)
-        )
-        return lower, upper
-
     def predict_quantiles(
         self,
         x: Any,
@@ -120,16 +97,13 @@ class Predicting(StoredWrapper):
     ) -> Any:
         """For regression, the quantiles of y at the levels `q`, whose axes come first.
 
-        With several outputs, those of classifiers are None.
+        They are the posterior's own, whatever `conformalize` found. With several outputs, those of
+        classifiers are None.
         """
         levels = np.asarray(q, np.float64)
         if not np.all((levels > 0) & (levels < 1)):
             raise ValueError(f"`q` must be between 0 and 1, such as [0.1, 0.5, 0.9]; got {q}.")
-        if all(likelihood.classifies for likelihood in self._fitted().predictor.likelihoods):
-            raise ValueError(
-                "Intervals and quantiles are for regression, and this model is a classifier. Use "
-                "`predict` for its probabilities, or `uncertainty`."
-            )
+        self._require_regression()
         answer = self._answer("predictive", x, batch_size, steps, verbose)
         pairs = zip(self._fitted().predictor.likelihoods, answer, strict=True)
         return self._pack([likelihood.quantiles(each, levels) for likelihood, each in pairs])
@@ -216,33 +190,12 @@ class Predicting(StoredWrapper):
     def train_on_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("The posterior needs all of the data at once. Use `fit`.")
 
-    def as_layer(self, name: str | None = None) -> keras.Layer:
-        """A layer that gives the predictions as a dict of tensors, named as in `export`.
-
-        It keeps the posterior as it is now, whatever this wrapper is fitted to later.
-        """
-        self._fitted()
-        frozen = type(self)(self._untracked.model)
-        frozen._untracked = copy.copy(self._untracked)
-        return PosteriorLayer(frozen, name=name)
-
-    def export(
-        self,
-        filepath: Any,
-        format: str = "tf_saved_model",
-        verbose: bool | None = None,
-        input_signature: Any = None,
-        *,
-        jit_compile: bool = False,
-    ) -> None:
-        """Write a SavedModel that needs nothing but TensorFlow, and XLA only with `jit_compile`.
-
-        Its endpoint `serve`, which is also the default signature, takes any batch size. It returns
-        "mean" and "stddev", or "probabilities"; and "total", "aleatoric" and "epistemic".
-        """
-        arguments.one_of("format", format, ("tf_saved_model",))
-        predictor = self._fitted().predictor
-        export(predictor, filepath, verbose is not False, input_signature, jit_compile)
+    def _require_regression(self) -> None:
+        if all(likelihood.classifies for likelihood in self._fitted().predictor.likelihoods):
+            raise ValueError(
+                "Intervals and quantiles are for regression, and this model is a classifier. Use "
+                "`predict` for its probabilities, or `predict_set`."
+            )
 
     def _pack(self, per_head: list[Any]) -> Any:
         return self._fitted().predictor.linear.structure.pack(per_head)

@@ -143,7 +143,7 @@ def test_inputs_that_the_model_refuses_are_no_fault_of_a_route():
     model = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(5, 2)])
     x = np.ones(300, int)
     x[101] = 9
-    with pytest.raises(ValueError, match="cannot be called on some of `x`.*embedding"):
+    with pytest.raises(ValueError, match=r"cannot be called on some of `x`.*embedding"):
         ctk.connectivity_sharpness(model, x, estimator="exact", **GRAPH)
 
 
@@ -159,5 +159,5 @@ def test_an_example_that_the_budget_cannot_hold_is_refused():
     bayes = ctk.ConnectivityLaplace(
         model, likelihood="categorical", method="rto", memory_budget=2**26
     )
-    with pytest.raises(MemoryError, match="A single example needs about.*num_samples"):
+    with pytest.raises(MemoryError, match=r"A single example needs about.*num_samples"):
         problems.fit(bayes, x, x)

@@ -178,7 +178,7 @@ def test_a_label_of_weight_zero_may_be_anything_at_every_entry_point(junk):
         ]
 
     assert answers(np.where(weight, TAGS, junk)) == pytest.approx(answers(TAGS), rel=1e-5)
-    with pytest.raises(ValueError, match="out of range|holds NaN"):
+    with pytest.raises(ValueError, match=r"out of range|holds NaN"):
         problems.fit(ctk.ConnectivityLaplace(model), TOKENS, np.where(weight, TAGS, junk))
 
 

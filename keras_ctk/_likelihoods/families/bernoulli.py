@@ -10,6 +10,7 @@ from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods import labels
 from keras_ctk._likelihoods.base import FEWEST_DRAWS, Calibration, Likelihood
 from keras_ctk._likelihoods.distributions import BernoulliPrediction, per_example, tfd
+from keras_ctk._likelihoods.scores import sums_before
 
 # The trapezoid rule, unlike Gauss-Hermite, still resolves the sigmoid under a wide Gaussian.
 _FINE, _COARSE = np.linspace(-8, 8, 257), np.linspace(-5, 5, 33)
@@ -69,6 +70,31 @@ class Bernoulli(Likelihood):
 
     def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
         return self.loss(parameters["logits"], y)
+
+    def nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
+        """A set is of the labels that may be present, and must hold all that are."""
+        return np.where(y > 0.5, -parameters["logits"], -np.inf).max(-1, keepdims=True)
+
+    def class_nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
+        return np.where(y > 0.5, -parameters["logits"], np.nan)
+
+    def region(self, parameters: dict[str, Tensor], threshold: Tensor) -> dict[str, Tensor]:
+        return {"set": -tf.cast(parameters["logits"], tf.float64) <= threshold}
+
+    def likely_region(
+        self, parameters: dict[str, Tensor], coverage: Tensor, width: int
+    ) -> dict[str, Tensor]:
+        """Leave out the least likely labels, while all of those are absent often enough."""
+        logits = tf.cast(parameters["logits"], tf.float64)
+        absent = tf.math.log_sigmoid(-logits)
+        left_out = absent + sums_before(absent, -logits) if width > 1 else absent
+        return {"set": left_out < tf.math.log(coverage)}
+
+    def covers(self, region: dict[str, Tensor], y: Tensor) -> Tensor:
+        return tf.reduce_all(region["set"] | (y <= 0.5), -1, keepdims=True)
+
+    def log_error_chances(self, parameters: dict[str, Tensor]) -> Tensor:
+        return tf.math.log_sigmoid(-tf.abs(parameters["logits"]))
 
     def distribution(self, parameters: dict[str, Tensor]) -> Any:
         bernoulli = tfd.Bernoulli(logits=parameters["logits"], dtype=parameters["logits"].dtype)

@@ -59,6 +59,22 @@ class NormalPredictions(Likelihood):
         mean, stddev = (np.asarray(parameters[name]) for name in ("prediction", "stddev"))
         return mean + np.multiply.outer(scipy.special.ndtri(levels), stddev)
 
+    def nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
+        return np.asarray(np.abs(y - parameters["prediction"]) / parameters["stddev"])
+
+    def region(self, parameters: dict[str, Tensor], threshold: Tensor) -> dict[str, Tensor]:
+        mean, stddev = parameters["prediction"], parameters["stddev"]
+        reach = tf.cast(threshold, stddev.dtype) * stddev
+        return {"lower": mean - reach, "upper": mean + reach}
+
+    def likely_region(
+        self, parameters: dict[str, Tensor], coverage: Tensor, width: int
+    ) -> dict[str, Tensor]:
+        return self.region(parameters, tf.math.ndtri((1 + coverage) / 2))
+
+    def covers(self, region: dict[str, Tensor], y: Tensor) -> Tensor:
+        return (region["lower"] <= y) & (y <= region["upper"])
+
     def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:
         return np.log1p(epistemic / aleatoric) / 2
 

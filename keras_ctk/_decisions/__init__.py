@@ -1,0 +1,1 @@
+"""Intervals, sets and acceptance, with guarantees from held-out examples."""
