@@ -56,10 +56,9 @@ class Likelihood(abc.ABC):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Likelihood":
-        ignored = config["ignore_class"]
-        return cls(
-            **config | {"ignore_class": tuple(ignored) if isinstance(ignored, list) else ignored}
-        )
+        made = cls(**config)
+        listed = isinstance(made.ignore_class, list)
+        return replace(made, ignore_class=tuple(made.ignore_class)) if listed else made
 
     def get_config(self) -> dict[str, Any]:
         return {"ignore_class": self.ignore_class, "draws": self.draws}
