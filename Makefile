@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 TUTORIALS := $(basename $(notdir $(wildcard docs/tutorials/*.md)))
+PYTEST := MALLOC_ARENA_MAX=2 "$(BIN)/python" -m pytest -n 2 --dist loadgroup
+# TensorFlow never frees what XLA has compiled, so the tests take two rounds of processes.
+FIRST := tests/test_models.py tests/test_examples.py tests/data tests/saving tests/sharpness
 
 .PHONY: demo test lint docs tutorials installs
 
@@ -8,7 +11,8 @@ demo: .venv/examples.installed
 	"$(BIN)/python" examples/quickstart.py
 
 test: .venv/dev.installed
-	"$(BIN)/python" -m pytest -n 2 --dist loadgroup
+	$(PYTEST) $(FIRST)
+	$(PYTEST) $(addprefix --ignore=,$(FIRST))
 
 lint: .venv/dev.installed
 	"$(BIN)/ruff" check .

@@ -6,6 +6,11 @@ os.environ["MPLBACKEND"] = "agg"
 for name in ("TF_NUM_INTRAOP_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(name, "1")
 
+# Compiling takes far longer than running the small models here.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
+
 import keras
 import pytest
 import tensorflow as tf

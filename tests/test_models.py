@@ -12,9 +12,12 @@ from keras_ctk._posterior.methods.rto import Sampler
 ALPHA, SIGMA = 0.7, 0.3
 
 
-@pytest.fixture(params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in zoo.BUILDERS])
+@pytest.fixture(
+    scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in zoo.BUILDERS]
+)
 def case(request):
-    return zoo.get(request.param)
+    yield zoo.get(request.param)
+    zoo.get.cache_clear()  # TensorFlow slows down with every function that is kept.
 
 
 def fitted(case, **options):

@@ -11,13 +11,14 @@ from keras_ctk._base.warnings import warn
 from keras_ctk._callbacks.capture_batches import on_next_train_step
 from keras_ctk._callbacks.final_weights import LoggingCallback
 from keras_ctk._data.arrays import as_batch
-from keras_ctk._data.batch import Batch, Reservoir
+from keras_ctk._data.batch import Batch, Reservoir, rebatch
 from keras_ctk._data.examples import open_examples, row_weights
 from keras_ctk._data.outliers import OutlierScore
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.suitability import weights_are_finite
 
+_LARGEST = 16
 _MOST_OUTLYING = 0.25
 """The outliers' summed squares, beside those of all typical examples."""
 
@@ -50,7 +51,8 @@ class SamplingCallback(LoggingCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        self._outliers: tuple[OutlierScore, float] | None = None
+        self._largest = Reservoir(_LARGEST)
+        self._size: OutlierScore | None = None
         self._rng = seeds.generator(self._seed, "callback")
         self._reservoir, self._seen = Reservoir(self._max_examples), 0
         self._ready = False
@@ -74,7 +76,9 @@ class SamplingCallback(LoggingCallback):
         return {self._name: found.value, f"{self._name}_stderr": found.stderr}
 
     def _warn_of_outliers(self) -> None:
-        if self._outliers and self._outliers[1] > _MOST_OUTLYING * self._seen:
+        kept = sorted(self._reservoir.batches(), key=lambda batch: batch.layout)
+        score = OutlierScore(max(rebatch(kept, self._max_examples), key=lambda batch: batch.size))
+        if sum(score(each).sum() for each in self._largest.batches()) > _MOST_OUTLYING * self._seen:
             warn(
                 "A few training examples are far larger than the rest. The callback's uniform "
                 f"sample may miss them, and {self._name!r} and its error may then be far too low. "
@@ -88,8 +92,8 @@ class SamplingCallback(LoggingCallback):
             batch = as_batch(x, y if self._labelled else None, kept, None)
             counts = row_weights(batch if per_example else Batch(batch.x)) > 0
             self._seen += int(counts.sum())
-            score, mass = self._outliers or (OutlierScore(batch), 0.0)
-            self._outliers = score, mass + float(score(batch) @ counts)
+            self._size = self._size or OutlierScore(batch)
+            self._largest.offer(batch, self._size.ratios(batch) * counts)
             self._reservoir.offer(batch, self._rng.random(batch.size) * counts)
         else:
             batch = self._given[0][0]

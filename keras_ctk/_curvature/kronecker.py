@@ -22,7 +22,7 @@ from keras_ctk._network.network import Forward
 
 _LONGEST_SIDE = 1200
 """A longer side keeps only its diagonal."""
-_FEWEST_GRADIENTS, _CHEAP_GRADIENTS, _MOST_GRADIENTS = 128, 512, 1024
+_FEWEST_GRADIENTS, _CHEAP_GRADIENTS, _MOST_GRADIENTS = 128, 256, 1024
 _SMALLEST_BATCH = 8
 _CHEAP = 2**21
 """Multiplications that take less time than starting a step."""

@@ -16,7 +16,7 @@ from keras_ctk._data.fingerprint import checksum
 from keras_ctk._data.outliers import OutlierScore
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.recording import Recording
-from keras_ctk._data.sources import Source, checked, open_source
+from keras_ctk._data.sources import EMPTY, Source, checked, open_source
 
 _PROBE_SIZE = 32
 _SUSPICIOUSLY_MANY_BATCHES = 100_000
@@ -76,6 +76,8 @@ class Examples:
             if self._may_change:
                 found += checksum(batch)
             yield batch
+        if not count:
+            raise ValueError(EMPTY)
         if count != self.count or (found - self._checksum) % 2**64:
             raise ValueError(
                 f"The data changed between two passes ({self.count} examples, then {count}"

@@ -26,7 +26,8 @@ class Expected:
         if not self.names or len(leaves) != self.count:
             return False
         return all(
-            leaf.dtype.kind != "O" and tf.TensorShape(shape[1:]).is_compatible_with(leaf.shape[1:])
+            tf.as_dtype(leaf.dtype) != tf.string
+            and tf.TensorShape(shape[1:]).is_compatible_with(leaf.shape[1:])
             for leaf, shape in zip(leaves, self.shapes or (), strict=True)
         )
 

@@ -13,6 +13,10 @@ from keras_ctk._data import pipelines
 from keras_ctk._data.arrays import as_batch, check_values
 from keras_ctk._data.batch import Batch
 
+EMPTY = (
+    "The data is empty. Pass at least one example; if it comes from a generator, pass one that has "
+    "not been used up."
+)
 _ARRAY_CHUNK = 1024
 
 
@@ -119,7 +123,4 @@ def checked(batches: Iterable[Batch]) -> Iterator[Batch]:
         count += batch.size
         yield batch
     if not count:
-        raise ValueError(
-            "The data is empty. Pass at least one example; if it comes from a generator, pass "
-            "one that has not been used up."
-        )
+        raise ValueError(EMPTY)

@@ -87,6 +87,8 @@ class Step:
 
     def choose(self, *args: Nest) -> Traced:
         """The function that serves arguments like these."""
+        if not self.jit_compile and not self._shapes:
+            return self._graph
         shapes = tuple((tuple(leaf.shape), str(leaf.dtype)) for leaf in tf.nest.flatten(args))
         if shapes in self._shapes:
             return self._compiled

@@ -37,12 +37,12 @@ class Traced:
         self._fixed_after = fixed_after
 
     def __call__(self, *args: Nest) -> Nest:
-        leaves = [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(args)]
+        leaves = _tensors(args)
         return self._graph(args, leaves)(*leaves)
 
     def concrete(self, *args: Nest) -> Any:
         """The graph for arguments like these. It takes their leaves."""
-        return self._graph(args, [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(args)])
+        return self._graph(args, _tensors(args))
 
     def _graph(self, args: tuple[Nest, ...], leaves: list[Any]) -> Any:
         structure = tf.nest.pack_sequence_as(args, [0] * len(leaves))
@@ -83,3 +83,8 @@ class Traced:
         )
         self._graphs[kind] = shapes, graph
         return graph
+
+
+def _tensors(args: Nest) -> list[Any]:
+    leaves = tf.nest.flatten(args)
+    return [leaf if isinstance(leaf, tf.Tensor) else tf.convert_to_tensor(leaf) for leaf in leaves]

@@ -4,9 +4,11 @@ A plain reverse pass is compared with finite differences, loosely, since ReLUs h
 route is then compared with that pass, tightly, through ⟨Jv, u⟩ = ⟨v, Jᵀu⟩.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
+import scipy.linalg
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
@@ -48,12 +50,15 @@ class Reference:
         outputs = outputs_at(values)
         self._check_function(outputs_at, outputs)
         self._cotangents = [self._signs(output.shape) for output in outputs]
+        self._rows, norms = np.empty((_EXAMPLES, network.size), network.dtype.name), []
         try:
-            parts = [reverse(self.point, self.x, self._only(i)) for i in range(_EXAMPLES)]
+            for i in range(_EXAMPLES):
+                parts = reverse(self.point, self.x, self._only(i))
+                self._rows[i] = network.flatten(parts)
+                norms.append([np.sum(np.square(part, dtype=float)) for part in parts])
         except (LookupError, NotImplementedError, tf.errors.OpError) as error:
             raise failing_layer.no_derivative(network, values, self.x, str(error)) from error
-        self._rows = np.stack([network.flatten(part) for part in parts]).astype(np.float64)
-        self._norms = np.array([[np.sum(np.square(g, dtype=float)) for g in p] for p in parts])
+        self._norms = np.array(norms)
         if not np.isfinite(self._rows).all():
             raise failing_layer.no_derivative(network, values, self.x, "the gradient holds NaN")
 
@@ -85,9 +90,11 @@ class Reference:
         else:
             got = route(self.point, self.x, self._cotangents)
             want = self._norms if product == "norms" else self._rows
-            want = np.square(want).sum(0) if product == "squares" else want
-        error = np.linalg.norm(got - want) if np.shape(got) == want.shape else np.inf
-        return bool(error <= _ROUTE_TOLERANCE * np.linalg.norm(want))
+            want = np.einsum("ip,ip->p", want, want, dtype=float) if product == "squares" else want
+        # Unlike NumPy's, this norm does not overflow in float32.
+        norm = functools.partial(scipy.linalg.norm, check_finite=False)
+        error = norm(np.ravel(np.asarray(got) - want)) if np.shape(got) == want.shape else np.inf
+        return bool(error <= _ROUTE_TOLERANCE * norm(want.ravel()))
 
     def _check_function(self, outputs_at: Callable[..., list[Array]], outputs: list[Array]) -> None:
         pure, values = self._network.structure.pure, self.point.values

@@ -37,7 +37,7 @@ class CategoricalPrediction(tfp.distributions.Categorical):
         terms = tf.reduce_sum(tf.math.multiply_no_nan(log_probs, chosen), -1)
         # A graph cannot always raise, and NaN is at least not mistaken for an answer.
         terms = tf.where(tf.reduce_any(chosen > 0, -1), terms, np.nan)
-        return tf.where(_is_ignored(value, self.ignore_class), 0, terms)
+        return tf.where(_is_ignored(value, self.ignore_class), tf.zeros_like(terms), terms)
 
     def prob(self, value: Any, name: str = "prob") -> Tensor:
         return tf.exp(self.log_prob(value))

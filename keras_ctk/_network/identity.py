@@ -4,6 +4,7 @@ What decides is its freshly traced graph, with the contents of all that the grap
 attributes of its layers are far quicker to read, and say when to look again.
 """
 
+import contextlib
 import functools
 import numbers
 import zlib
@@ -14,6 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_ctk._base.types import Tensor
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._network import internals
 
@@ -47,11 +49,11 @@ def graph_digest(graph: Any, model: keras.Model) -> int:
         function = library[name]
         return of_nodes(function.node_def, [each.name for each in function.signature.input_arg])
 
-    constants = [each for each in graph.external_captures if each.dtype != tf.resource]
+    captured = list(map(_value, graph.external_captures))
     tables = [
         _table_digest(table) for table in internals.lookup_tables(model) if hasattr(table, "export")
     ]
-    return digest([constants, list(graph.variables), tables], of_nodes(definition.node))
+    return digest([captured, tables], of_nodes(definition.node))
 
 
 def attributes(model: keras.Model) -> list[Any]:
@@ -82,6 +84,16 @@ def attributes(model: keras.Model) -> list[Any]:
             if name not in _RECORDS and name not in _TRAINING and not name.startswith("_self_"):
                 visit(value, _DEEPEST)
     return found
+
+
+def _value(captured: Tensor) -> Any:
+    """Of a tensor, or of a variable that Keras does not know of. A handle does not say its type."""
+    if captured.dtype != tf.resource:
+        return captured
+    for dtype in (tf.float32, tf.float64, tf.int32, tf.int64, tf.bool):
+        with contextlib.suppress(tf.errors.OpError), tf.init_scope():
+            return tf.raw_ops.ReadVariableOp(resource=captured, dtype=dtype)
+    return 0
 
 
 def _is_eager(value: Any) -> bool:

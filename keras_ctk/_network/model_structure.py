@@ -122,6 +122,7 @@ class ModelStructure:
         ):
             found, mask = before_activation(output), internals.mask_of(output)
             masked = mask is not None and mask.shape.rank == output.shape.rank == 2
+            masked &= not found or found[1] == "sigmoid"  # A softmax's mask is of classes.
             varies = declared is not None and declared[n].shape[1:] == (None,) and not found
             self.heads.append(
                 Head(

@@ -140,7 +140,8 @@ def test_a_route_that_fails_at_other_shapes_gives_way_to_the_next():
 
 
 def test_inputs_that_the_model_refuses_are_no_fault_of_a_route():
-    model = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(5, 2)])
+    stack = layers.Embedding(5, 2), layers.Dense(1)
+    model = keras.Sequential([keras.Input((), dtype="int32"), *stack])
     x = np.ones(300, int)
     x[101] = 9
     with pytest.raises(ValueError, match=r"cannot be called on some of `x`.*embedding"):

@@ -57,9 +57,9 @@ def test_factors_and_samples_match_the_oracle(wrapper, likelihood):
 
     found = bayes._fitted().predictor.covariance.factors
     for got, want in zip(found, factors, strict=True):
-        # Each is a mean of 512 squares, which leaves a relative error of at most √(2/512).
-        assert oracle.relative_error(got.left, want[0]) < 3 * (2 / 512) ** 0.5
-        assert oracle.relative_error(got.right, want[1]) < 3 * (2 / 512) ** 0.5
+        # Each is a mean of 256 squares, which leaves a relative error of at most √(2/256).
+        assert oracle.relative_error(got.left, want[0]) < 3 * (2 / 256) ** 0.5
+        assert oracle.relative_error(got.right, want[1]) < 3 * (2 / 256) ** 0.5
     rows = jacobian.reshape(-1, jacobian.shape[-1])
     want = rows @ covariance_of(bayes) @ rows.T
     got = bayes.function_distribution(case.x_test, "joint").covariance()
