@@ -76,7 +76,7 @@ def labels(rng, count):
     return Scored(Bernoulli(), {"logits": logits}, y, np.ones((count, 1, 1)))
 
 
-def assert_covers(found, level, counts=N, ties=False):
+def assert_covers(found, level, counts=(N,), ties=False):
     error = 3.5 * np.std(found, 0) / np.sqrt(len(found))
     assert np.all(np.mean(found, 0) >= level - error)
     assert ties or np.all(

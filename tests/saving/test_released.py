@@ -40,4 +40,5 @@ def test_its_calls_are_still_valid():
         positional = [each for each in parameters if "POSITIONAL_OR_KEYWORD" in each]
         assert present[name][: len(positional)] == positional, name
         assert set(parameters) <= set(present[name]), name
-        assert not [p for p in set(present[name]) - set(parameters) if "_empty" in p], name
+        new = set(present[name]) - set(parameters)
+        assert not [p for p in new if "_empty" in p and "VAR_KEYWORD" not in p], name
