@@ -104,3 +104,10 @@ def live_objects():
         "tensors": sum(issubclass(type(each), tf.Tensor) for each in objects),
         "all": len(objects),
     }
+
+
+def rescale_units(model):
+    """Of the first layer, which must be a ReLU before a `Dense`, by up to 100 either way."""
+    kernel, bias, following, *rest = model.get_weights()
+    factors = np.geomspace(0.01, 100, len(bias))
+    model.set_weights([kernel * factors, bias * factors, following / factors[:, None], *rest])

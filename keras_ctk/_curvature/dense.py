@@ -14,7 +14,7 @@ from keras_ctk._linalg.factor import GrowingRoot, eigenpairs
 _MOST_FORMED = 1e9
 
 
-def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> list[Array]:
+def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> list[GrowingRoot]:
     """For each head, R with RᵀR = G at σ = 1.
 
     Pass `prior_scale` if nothing will raise it or lower σ later, so that less precision may do.
@@ -46,15 +46,16 @@ def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> l
     for _, (rows, belongs) in results:
         check_finite(rows)
         for n, growing in enumerate(roots):
-            growing.add(rows[belongs[:, n]])
-    return [growing.matrix() for growing in roots]
+            growing.add(rows if belongs[:, n].all() else rows[belongs[:, n]])
+    return roots
 
 
 class DenseSpectrum:
     """G's eigenpairs at any σ. With one head a single decomposition serves them all."""
 
-    def __init__(self, roots: list[Array]) -> None:
-        self._roots = roots
+    def __init__(self, roots: list[GrowingRoot]) -> None:
+        self._only = roots if len(roots) == 1 else []
+        self._roots = [] if self._only else [each.matrix() for each in roots]
         self._ratios: Array | None = None
 
     def at(self, noise: Array) -> tuple[Array, Array, Array]:
@@ -63,7 +64,7 @@ class DenseSpectrum:
         if self._ratios is None or not np.array_equal(ratios, self._ratios):
             self._ratios = ratios
             if len(ratios) == 1:
-                self._values, self._vectors = eigenpairs(self._roots.pop())
+                self._values, self._vectors = self._only.pop().eigenpairs()
                 self._shares = self._values[None]
             else:
                 scaled = list(map(np.divide, self._roots, ratios))

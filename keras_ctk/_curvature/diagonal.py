@@ -51,4 +51,4 @@ def empirical_cotangents(terms: list[Term], feed: Feed) -> list[Tensor]:
     # An example of weight w is w examples, and not one whose gradient is w times as large.
     weights = [tf.reduce_max(weight, 1, keepdims=True) for weight in feed.weight]
     share = tf.math.reciprocal_no_nan(tf.sqrt(tf.reduce_max(weights, 0)))
-    return [share * t.precision * t.likelihood.score(t.f, t.y) for t in terms]
+    return [share * t.weighted(t.likelihood.score(t.f, t.y)) for t in terms]

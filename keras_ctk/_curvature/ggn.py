@@ -19,7 +19,7 @@ from keras_ctk._data.run import Feed, each, total
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._likelihoods.base import Likelihood, domains
 from keras_ctk._network.network import ALTERED, Forward
 
 DEFAULT_BATCH_SIZE = 512
@@ -29,7 +29,7 @@ USUAL_PASSES = 20
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments that bear on the computation. `noise` is NaN where it is "auto"."""
+    """The arguments that bear on the computation. `noise` is NaN where a rule is to find it."""
 
     noise: Array
     memory_budget: float
@@ -39,6 +39,7 @@ class Settings:
     rtol: float = 1.0
     max_iterations: int = 1
     batch_size: int = DEFAULT_BATCH_SIZE
+    noise_rules: tuple[str | None, ...] = ()
 
 
 class Totals(NamedTuple):
@@ -60,6 +61,10 @@ class Term(NamedTuple):
     y: Tensor
     precision: Tensor
     """w/σ², zero for padding and masks: (B, T, 1)."""
+
+    def weighted(self, terms: Tensor) -> Tensor:
+        """Under a weight of 0 the label is made up, so its term may be NaN."""
+        return tf.math.multiply_no_nan(terms, self.precision)
 
     def root(self, z: Tensor) -> Tensor:
         return tf.sqrt(self.precision) * self.likelihood.root(self.f, z)
@@ -202,7 +207,8 @@ class Curvature:
             for likelihood, f, y, weight in self.terms(feed, point, noise):
                 f, y, weight = (tf.cast(tensor, tf.float64) for tensor in (f, y, weight))
                 spread = tf.broadcast_to(weight, tf.shape(f))
-                parts = tf.sign(spread), spread, weight * likelihood.loss(f, y)
+                loss = Term(likelihood, f, y, weight).weighted(likelihood.loss(f, y))
+                parts = tf.sign(spread), spread, loss + 0 * tf.reduce_sum(f, -1, keepdims=True)
                 sums.append([tf.reduce_sum(part) for part in parts])
             return tf.transpose(sums)
 
@@ -213,7 +219,7 @@ class Curvature:
         if not np.isfinite(totals.loss).all():
             raise ValueError(
                 "The model's outputs are NaN or infinite on some examples. Check that the inputs "
-                f"are scaled as they were in training. {ALTERED}"
+                f"are scaled as they were in training. {domains(self.likelihoods)}{ALTERED}"
             )
         if not totals.labels.all():
             raise ValueError(

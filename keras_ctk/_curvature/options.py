@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -26,7 +26,7 @@ from keras_ctk._jacobian.cache import structure_of
 from keras_ctk._jacobian.linearisation import Linearisation, Space
 from keras_ctk._likelihoods import choice
 from keras_ctk._likelihoods.base import Likelihood
-from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._network.model_structure import expected_inputs, plain_outputs
 from keras_ctk._network.network import Reading
 from keras_ctk._network.subset import Subset, check_subset
 from keras_ctk._network.suitability import check_model
@@ -35,6 +35,8 @@ from keras_ctk._network.suitability import check_model
 @dataclass(frozen=True)
 class CurvatureOptions:
     """See `ConnectivityLaplace`."""
+
+    noise_rules: ClassVar[tuple[str, ...]] = ("auto",)
 
     likelihood: Any = "auto"
     noise_scale: Any = "auto"
@@ -47,7 +49,7 @@ class CurvatureOptions:
     def __post_init__(self) -> None:
         tf.nest.map_structure(choice.check_argument, self.likelihood)
         for scale in tf.nest.flatten(self.noise_scale):
-            arguments.scale("noise_scale", scale, ("auto",))
+            arguments.scale("noise_scale", scale, self.noise_rules)
         arguments.shared_options(self.outputs, self.seed, self.jit_compile, self.memory_budget)
         check_subset(self.subset)
 
@@ -83,6 +85,10 @@ class CurvatureOptions:
         likelihoods = list(known or map(choose, heads, given, losses, labels))
         outputs = sum(math.prod(head.shape) for head in heads)
         likelihoods = [e.sized_for(outputs, structure.flow.multiplications) for e in likelihoods]
+        if any(each.domain for each in likelihoods):
+            found = plain_outputs(structure.pure, structure.pure.snapshot(), structure.example)
+            triples = zip(likelihoods, heads, found, strict=True)
+            likelihoods = [e.for_outputs(head.name, f, head.width) for e, head, f in triples]
         monitor.on_progress(0.3)
         linear = Linearisation(
             structure,
@@ -121,9 +127,16 @@ class CurvatureOptions:
                 f"`noise_scale` is set, and the {likelihoods[0].name} likelihood has no noise "
                 'scale. Leave it out, or use `likelihood="one_hot"` or `"gaussian"`.'
             )
-        noise = [np.nan if scale == "auto" else scale for scale in given]
+        rules = tuple(scale if isinstance(scale, str) else None for scale in given)
+        pairs = zip(likelihoods, rules, strict=True)
+        if "varying" in rules and not any(e.additive and rule == "varying" for e, rule in pairs):
+            raise ValueError(
+                '`noise_scale="varying"` is for outputs with the likelihood "gaussian" or '
+                '"student_t". Leave it out.'
+            )
+        noise = np.where(noisy, [np.nan if isinstance(e, str) else e for e in given], 1.0)
         most = batch_size or DEFAULT_BATCH_SIZE
-        return Settings(np.where(noisy, noise, 1.0), self.memory_budget, self.seed, batch_size=most)
+        return Settings(noise, self.memory_budget, self.seed, batch_size=most, noise_rules=rules)
 
 
 def open_curvature(
@@ -147,6 +160,11 @@ def open_curvature(
     if unlabelled and absent(examples.probe.y):
         raise ValueError(unlabelled)
     linear, likelihoods = options.linearise(model, examples, space, compiled)
+    if shaped := [each.name for each in likelihoods if each.has_shape]:
+        raise ValueError(
+            f"The {shaped[0]} likelihood has a shape that only a posterior's `fit` finds. Here, "
+            'use `likelihood="gaussian"` or `"poisson"`.'
+        )
     settings = options.settings(linear, likelihoods, batch_size)
     settings = replace(settings, noise=np.nan_to_num(settings.noise, nan=1.0))
     return Curvature.of(Labeller(linear, likelihoods, optional=True), examples, settings)

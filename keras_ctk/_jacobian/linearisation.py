@@ -157,6 +157,9 @@ class Linearisation:
     def forward(self, point: Point, x: Nest) -> Forward:
         return self.products.forward(point.values, x)
 
+    def with_last_hidden(self, point: Point, x: Nest) -> tuple[Forward, list[Tensor]]:
+        return self._traces.last_hidden(point.values, x)
+
     def masks(self, x: Nest) -> list[Tensor]:
         """Those of `forward`, from a graph that leaves out what they do not need."""
         masks = self.traced(lambda x, point: self.forward(point, x).masks, key="masks")

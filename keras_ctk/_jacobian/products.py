@@ -19,6 +19,7 @@ from keras_ctk._jacobian import failing_layer
 from keras_ctk._jacobian.checks import Reference
 from keras_ctk._jacobian.frozen_prefix import FrozenPrefix, find_prefix
 from keras_ctk._jacobian.routes import FREE_AXES, ROUTES, pull_back
+from keras_ctk._network.last_hidden import with_last_hidden
 from keras_ctk._network.network import Network
 
 _DISAGREES = "⟨Jv, u⟩ differs from ⟨v, Jᵀu⟩"
@@ -46,6 +47,7 @@ class Traces:
         self.network = network
         self.forward = Traced(network, (0, 1))
         self.reverse = Traced(partial(pull_back, network))
+        self.last_hidden = Traced(partial(with_last_hidden, network), (0, 1))
         self.routes = {
             (product, name): Traced(partial(route, network), (0, 1, FREE_AXES[product]))
             for product, routes in ROUTES.items()

@@ -1,10 +1,11 @@
 """What a likelihood provides."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
@@ -17,12 +18,25 @@ class Calibration(NamedTuple):
     """The numbers, all float64, that turn a Gaussian over one head's outputs into a prediction."""
 
     noise: Tensor
-    """σ: a scalar, or one for each unit."""
+    """σ: a scalar, one for each unit, or within a batch one for each label."""
     spread: Tensor
     """A factor on the Gaussian's standard deviations."""
     temperature: Tensor
     bias: Tensor
     """Added to the logits after the temperature."""
+    shape: Tensor
+    """How much heavier the noise's tails are than a normal's or a Poisson's, which have 0."""
+
+
+class NoiseFit(NamedTuple):
+    """What the outputs and labels of some examples say of their noise."""
+
+    likelihood: "Likelihood"
+    variances: Array
+    """σ² for each unit."""
+    shape: float = 0.0
+    information: float = 1.0
+    """The Fisher information in f of one label, times σ²."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,16 @@ class Likelihood(abc.ABC):
     classifies: ClassVar[bool]
     has_noise: ClassVar[bool]
     """Whether it is a squared loss with a scale σ."""
+    additive: ClassVar[bool] = False
+    """Whether a label is f plus σ times a noise, so that σ may vary with the unit and the input."""
+    multivariate: ClassVar[bool] = False
+    """Whether it has `standardised` and `multivariate_distribution`."""
+    has_shape: ClassVar[bool] = False
+    """Whether its curvature depends on a shape that `noise_fit` must find first."""
+    exact_loss: ClassVar[bool] = True
+    """False if `loss` and `score` are those of a normal with the same curvature."""
+    domain: ClassVar[str] = ""
+    """If not every output will do, what it must be and how to get there, for error messages."""
     binary: ClassVar[bool] = False
     """For a classifier, whether each unit is a decision of its own."""
     losses: ClassVar[tuple[str, ...]] = ()
@@ -53,6 +77,11 @@ class Likelihood(abc.ABC):
     @property
     def reads_logits(self) -> bool:
         return self.classifies and not self.has_noise
+
+    @property
+    def num_draws(self) -> int:
+        """How many values of f `predictive` averages over, or 0 if it has a closed form."""
+        return self.draws * self.classifies
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Likelihood":
@@ -71,6 +100,22 @@ class Likelihood(abc.ABC):
 
     def why_unsuited(self, width: int, classes_last: bool) -> str | None:
         """Why it cannot describe an output of this many units, and the way out."""
+        return None
+
+    def for_outputs(self, name: str, outputs: Array, width: int) -> Self:
+        """If it has a `domain`: checked against a few examples' outputs, in the model's shape."""
+        return self
+
+    def with_argument(self, given: Any) -> Self:
+        """After `from_config`, with what only the `likelihood` argument can hold."""
+        return self
+
+    def noise_fit(self, f: Array, y: Array, weight: Array, noise: float) -> NoiseFit:
+        """From labelled positions, (n, K), and their weights, (n,). `noise` is a given σ or NaN."""
+        return NoiseFit(self, np.ones(1))
+
+    def reported_shape(self, shape: float) -> float | None:
+        """A `Calibration`'s shape as the distribution's own parameter."""
         return None
 
     def num_loss_terms(self, outputs: float, width: int) -> float:
@@ -139,6 +184,18 @@ class Likelihood(abc.ABC):
     def distribution(self, parameters: dict[str, Tensor]) -> Any:
         """The predictive distribution, from parameters in the model's own shapes."""
 
+    def standardised(self, f: Array, y: Array) -> Array:
+        """The residuals, each over any scale that f gives it."""
+        raise NotImplementedError
+
+    def multivariate_distribution(self, parameters: dict[str, Tensor], correlation: Array) -> Any:
+        """Over each example's M outputs. "covariance" is that of f, with a last axis of M."""
+        raise NotImplementedError
+
+    def crps(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        """For regression, ∫(F(t) − [t ≥ y])² dt for the predictive distribution F of each label."""
+        raise NotImplementedError
+
     def quantiles(self, parameters: dict[str, Tensor], levels: Array) -> Array | None:
         """Of the predictive distribution, with the axes of `levels` first; None for classes."""
         return None
@@ -173,3 +230,8 @@ class Likelihood(abc.ABC):
     def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:
         """Between a label and the weights, in nats."""
         return epistemic
+
+
+def domains(likelihoods: Iterable[Likelihood]) -> str:
+    """For an error about NaN, the causes that these likelihoods add."""
+    return "".join(f"{each} " for each in sorted({each.domain for each in likelihoods} - {""}))

@@ -14,7 +14,14 @@ from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
 from keras_ctk._likelihoods import LIKELIHOODS
 from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._likelihoods.counts import Counts
 from keras_ctk._likelihoods.families.bernoulli import Bernoulli
+from keras_ctk._likelihoods.families.custom import (
+    Custom,
+    FromDistribution,
+    custom_named,
+    function_name,
+)
 from keras_ctk._likelihoods.families.heteroscedastic import Heteroscedastic, MeanAndVariance
 from keras_ctk._likelihoods.labels import same_but_for_ones
 from keras_ctk._likelihoods.own_loss import CannotAsk, OwnLoss, UnknownMask
@@ -29,22 +36,25 @@ _LOSSES = {
     "kldivergence": "categorical",
     "binarycrossentropy": "bernoulli",
     "binaryfocalcrossentropy": "bernoulli",
+    "poisson": "poisson",
 }
 _ACTIVATIONS = {"softmax": "categorical", "log_softmax": "categorical", "sigmoid": "bernoulli"}
 
 
 def check_argument(given: Any) -> None:
-    if not isinstance(given, Heteroscedastic):
+    if not isinstance(given, Heteroscedastic | Custom):
         arguments.one_of("likelihood", given, ("auto", *LIKELIHOODS))
 
 
 def argument_as_text(given: Any) -> Any:
     if isinstance(given, Heteroscedastic):
         return " ".join(map(str, ("heteroscedastic", *dataclasses.astuple(given))))
-    return given
+    return f"custom {function_name(given)}" if isinstance(given, Custom) else given
 
 
 def argument_from_text(text: str) -> Any:
+    if text.startswith("custom "):
+        return custom_named(text.removeprefix("custom "))
     if not text.startswith("heteroscedastic"):
         return text
     _, layout, link, floor = text.split()
@@ -58,12 +68,16 @@ def choose_likelihood(
     config = loss.get_config() if loss_name(loss) and isinstance(loss, keras.losses.Loss) else {}
     if isinstance(given, Heteroscedastic):
         likelihood: Likelihood = MeanAndVariance.from_config(dataclasses.asdict(given))
+    elif isinstance(given, Custom):
+        likelihood = FromDistribution.of(given)
     else:
         name = given if given != "auto" else _from_loss(head, loss, y) or _from_head(head, y)
         likelihood = LIKELIHOODS[name](ignore_class=config.get("ignore_class"))
     _check_fits(likelihood, head, outputs == "raw")
     if loss is not None and likelihood.reads_logits and outputs != "logits" and not head.bounded:
         _check_reads_logits(likelihood, head, loss, config, chosen=given != "auto")
+    if isinstance(likelihood, Counts) and loss is not None and not loss_name(loss):
+        _check_reads_rate(head, OwnLoss(loss, None, head.width))
     return likelihood
 
 
@@ -102,8 +116,8 @@ def _from_loss(head: Any, loss: Any, y: Array | None) -> str | None:
     if name in _ROBUST:
         warn(
             f"The output {head.name!r} was trained with a robust loss, and gets the Gaussian "
-            "likelihood, under which outliers inflate the noise and widen every interval. Set "
-            '`noise_scale` if there are any; `likelihood="gaussian"` silences this.'
+            "likelihood, under which outliers inflate the noise and widen every interval. Use "
+            '`likelihood="student_t"` if there are any; `likelihood="gaussian"` silences this.'
         )
     if name and name not in _LOSSES:
         raise _refusal(head, f"the loss {name} corresponds to none")
@@ -122,6 +136,7 @@ def _from_own_loss(head: Any, loss: OwnLoss, y: Array | None) -> str:
         try:
             for name, kind in LIKELIHOODS.items():
                 suited = not kind().why_unsuited(head.width, head.classes_last)
+                suited &= not (kind.has_shape or kind().coordinates)
                 if suited and loss.matches(kind(), labels, head.shape):
                     return name
         except CannotAsk as error:
@@ -157,6 +172,19 @@ def _check_reads_logits(
     raise ValueError(f"The loss of the output {head.name!r} {reason}.")
 
 
+def _check_reads_rate(head: Any, loss: OwnLoss) -> None:
+    """A loss that reads a rate is flat where the output equals the count."""
+    counts = np.full((1, *head.shape), 5.0)
+    with contextlib.suppress(CannotAsk):
+        at, beyond = (np.abs(loss.gradient(counts, k * counts, False)).max() for k in (1, 1.5))
+        if at > 0.02 * beyond:
+            raise ValueError(
+                f"The loss of the output {head.name!r} does not read it as a rate, as the "
+                "likelihoods for counts do. If it is the rate's logarithm, wrap the model with an "
+                '`Activation("exponential")` after it.'
+            )
+
+
 def _decides_at_zero(head: Any, loss: Any) -> bool:
     own, labels = OwnLoss(loss, None, head.width), np.indices((8, *head.shape)).sum(0) % 2
     with contextlib.suppress(CannotAsk):
@@ -188,7 +216,7 @@ def _from_head(head: Any, y: Array | None) -> str:
 def _refusal(head: Any, reason: str) -> ValueError:
     return ValueError(
         f"Cannot tell the likelihood of the output {head.name!r}: {reason}. Pass `likelihood=` "
-        f"as one of {list(LIKELIHOODS)}, or a `ctk.likelihoods.Heteroscedastic`."
+        f"as one of {list(LIKELIHOODS)}, or one from `ctk.likelihoods`."
     )
 
 

@@ -49,7 +49,7 @@ class OverClasses(Likelihood):
         gain = 1 / self.temperature(calibration)
         centre = mean * tf.cast(gain, dtype) + tf.cast(calibration.bias, dtype)
         root = tf.cast(root, dtype) * tf.cast(calibration.spread * gain, dtype)
-        points = np.vstack([np.ones(draws), _draws(root.shape[-1], draws)])
+        points = np.vstack([np.ones(draws), even_draws(root.shape[-1], draws)])
         columns = tf.transpose(tf.concat([centre[..., None], root], -1), [2, 0, 1, 3])
         return tf.einsum("kbtr,rd->kbtd", columns, tf.constant(points, dtype))
 
@@ -122,7 +122,7 @@ def narrow_root(root: Tensor) -> Tensor:
 
 
 @functools.cache
-def _draws(dimensions: int, count: int) -> Array:
+def even_draws(dimensions: int, count: int) -> Array:
     """Standard normal points, (dimensions, count), more evenly spread than random ones."""
     points = scipy.special.ndtri(scipy.stats.qmc.Sobol(dimensions, rng=0).random(count)).T
     points -= points.mean(1, keepdims=True)

@@ -102,6 +102,42 @@ class NormalPrediction(_PerExample):
     """An `Independent(Normal)`."""
 
 
+class IndependentPrediction(_PerExample):
+    """An `Independent` of any other distribution over one label."""
+
+
+class CountPrediction(_PerExample):
+    """An `Independent(NegativeBinomial)`."""
+
+    def _check(self, value: Tensor) -> None:
+        if tf.executing_eagerly():
+            labels.check_counts(value.numpy())
+
+
+class _OverOutputs:
+    """Takes labels in the model's own shape too, although its events are flat."""
+
+    def log_prob(self: Any, value: Any, name: str = "log_prob") -> Tensor:
+        value, like = _tensor(value, self.dtype), self.mean()
+        whole = value.shape[1:].num_elements() == like.shape[1]
+        if value.shape.rank > 2 and whole and value.shape[:1].is_compatible_with(like.shape[:1]):
+            value = tf.reshape(value, tf.shape(like))
+        return super().log_prob(_align(value, like))  # type: ignore[misc]
+
+    def prob(self, value: Any, name: str = "prob") -> Tensor:
+        return tf.exp(self.log_prob(value))
+
+
+class MultivariateNormalPrediction(_OverOutputs, tfp.distributions.MultivariateNormalTriL):
+    """A `MultivariateNormalTriL`."""
+
+
+class MultivariateStudentTPrediction(
+    _OverOutputs, tfp.distributions.MultivariateStudentTLinearOperator
+):
+    """A `MultivariateStudentTLinearOperator`."""
+
+
 class _OverClasses(_PerExample):
     def probs_parameter(self) -> Tensor:
         return self.distribution.probs_parameter()

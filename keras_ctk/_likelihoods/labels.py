@@ -105,3 +105,13 @@ def check_binary(y: Array) -> None:
             f"Labels are out of range: they run from {y.min():g} to {y.max():g}, and the "
             "Bernoulli likelihood needs 0, 1 or a probability between them."
         )
+
+
+def check_counts(y: Array) -> None:
+    if (wrong := (y < 0) | (y != np.round(y))).any():
+        kind = "negative" if y[wrong][0] < 0 else "fractional"
+        raise ValueError(
+            f"The label {y[wrong][0]:g} is {kind}, and counts must be whole numbers from 0. Pass "
+            "the counts unscaled, give missing ones a `sample_weight` of 0, or use "
+            '`likelihood="gaussian"`.'
+        )

@@ -1,6 +1,5 @@
 """Scores of predictions. Probabilities and labels are (..., K)."""
 
-import math
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -29,13 +28,6 @@ def top_label(p: Tensor, y: Tensor, binary: bool) -> tuple[Tensor, Tensor]:
 def brier(p: Tensor, y: Tensor, binary: bool) -> Tensor:
     squares = tf.square(p - y)
     return squares if binary else tf.reduce_sum(squares, -1, keepdims=True)
-
-
-def crps(mean: Tensor, stddev: Tensor, y: Tensor) -> Tensor:
-    """∫(F(t) − [t ≥ y])² dt for a normal F."""
-    z = (y - mean) / stddev
-    density = tf.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
-    return stddev * (z * tf.math.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
 
 
 def hard(scores: Tensor, binary: bool, threshold: float = 0.5) -> Tensor:

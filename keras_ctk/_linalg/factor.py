@@ -9,6 +9,8 @@ import scipy.linalg
 
 from keras_ctk._base.types import Array
 
+_CHUNK = 2**23
+
 
 class GrowingRoot:
     """A matrix R of at most P rows with RᵀR = Σ rowsᵀ·rows, over all the rows added.
@@ -26,7 +28,7 @@ class GrowingRoot:
 
     def add(self, rows: Array) -> None:
         self._waiting.append(rows)
-        if sum(map(len, self._waiting)) >= max(self._width, 2048):
+        if sum(map(len, self._waiting)) >= max(self._width, _CHUNK // self._width):
             self._absorb()
 
     def matrix(self) -> Array:
@@ -36,13 +38,23 @@ class GrowingRoot:
         self._absorb()
         return self._root_of_square() if self._triangle is None else self._triangle
 
+    def eigenpairs(self) -> tuple[Array, Array]:
+        """As `eigenpairs` of the matrix. A sum that has been formed gains nothing from a root."""
+        if self._square is not None or sum(map(len, self._waiting)) > self._width:
+            self._absorb()
+        if self._square is None:
+            return eigenpairs(self.matrix())
+        values, vectors = scipy.linalg.eigh(self._square, lower=False, driver="evd")
+        return values[::-1].clip(0), vectors.T[::-1].copy()
+
     def _absorb(self) -> None:
         rows = np.concatenate([np.zeros((0, self._width)), *self._waiting], dtype=np.float64)
         self._waiting = []
         if not len(rows):
             return
         if self._triangle is None:
-            self._small -= float(np.vdot(rows, rows))
+            # NumPy's BLAS has threads of its own, which would then compete with SciPy's.
+            self._small -= scipy.linalg.blas.ddot(rows.ravel(), rows.ravel())
             if self._small > 0:
                 self._square = scipy.linalg.blas.dsyrk(
                     1.0, rows.T, float(self._square is not None), self._square, overwrite_c=True

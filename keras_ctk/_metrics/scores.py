@@ -112,4 +112,4 @@ class CRPS(MeanScore):
         super().__init__(name, dtype, {})
 
     def _measure(self, given: Scored) -> tuple[Tensor, Tensor]:
-        return scores.crps(given.parameters["prediction"], given.parameters["stddev"], given.y), 0
+        return given.likelihood.crps(given.parameters, given.y), 0

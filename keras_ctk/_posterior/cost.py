@@ -11,8 +11,10 @@ GRADIENT = 3.0
 PER_EXAMPLE_GRADIENT = 8.0
 ELEMENTWISE = 50
 """How many operations of a matrix product take the time of moving one number through memory."""
-_TUNING = 4e6
+_TUNING = 5e6
 """Operations for each validation logit, over all the steps of the search."""
+_TUNING_SECONDS = 1.5
+"""For tracing the search, and calling it."""
 
 
 class Rates(NamedTuple):
@@ -53,7 +55,7 @@ class Cost(NamedTuple):
     def seconds_per_prediction(self, curvature: Curvature, rates: Rates) -> float:
         """`rates` are the whole network's, of which a frozen prefix runs once."""
         outputs = curvature.linear.output_size(curvature.examples.probe.x)
-        draws = max(each.draws * each.classifies for each in curvature.likelihoods)
+        draws = max(each.num_draws for each in curvature.likelihoods)
         operations = self.prediction_operations + 5 * ELEMENTWISE * outputs * draws
         forwards = 1 + self.prediction_forwards * _share(curvature.linear)
         return forwards * rates.forward + operations * rates.operation
@@ -64,6 +66,7 @@ class Cost(NamedTuple):
         forwards = curvature.examples.count + self.forwards * _share(linear)
         graph = linear.structure.flow.operations
         waiting = (self.traces + 4 + bool(validation)) * (0.1 + 1.5e-3 * graph)
+        waiting += _TUNING_SECONDS * bool(validation)
         waiting += self.steps * (1e-3 + 1e-5 * graph)
         tuning = validation * self.seconds_per_prediction(curvature, rates)
         if any(each.classifies for each in curvature.likelihoods):

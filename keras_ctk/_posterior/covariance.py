@@ -12,7 +12,7 @@ from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._linalg.cg import Operator
 from keras_ctk._posterior.cost import Cost
-from keras_ctk._posterior.noise import Scales
+from keras_ctk._posterior.noise.scales import Scales
 from keras_ctk._posterior.prior import Prior
 
 Groups = dict[str, dict[str, Array]]

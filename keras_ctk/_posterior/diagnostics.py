@@ -5,7 +5,7 @@ import numpy as np
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._likelihoods.scores import top_label
-from keras_ctk._posterior.noise import Scales
+from keras_ctk._posterior.noise.scales import Scales
 from keras_ctk._posterior.predictor import Predictor, concatenate
 
 _CONFIDENCE_GAP = 0.2

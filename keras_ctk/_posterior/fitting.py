@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
@@ -13,17 +11,24 @@ from keras_ctk._data.examples import Examples
 from keras_ctk._data.seen import Seen
 from keras_ctk._jacobian import forward_difference
 from keras_ctk._jacobian.linearisation import Linearisation
-from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._posterior.covariance import Covariance, Solution
 from keras_ctk._posterior.diagnostics import warn_if_unsettled
 from keras_ctk._posterior.divergence import Divergence, divergence
-from keras_ctk._posterior.mean_shift import find_mode
+from keras_ctk._posterior.mean_shift import check_shiftable, find_mode
 from keras_ctk._posterior.methods import METHODS
-from keras_ctk._posterior.noise import Scales
+from keras_ctk._posterior.noise.model import Noise
+from keras_ctk._posterior.noise.residuals import (
+    Candidate,
+    calibration_at,
+    candidates,
+    sample_residuals,
+    with_noise_fits,
+)
+from keras_ctk._posterior.noise.scales import Scales
 from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.prior import Prior
 from keras_ctk._posterior.report import Report, report_of
-from keras_ctk._posterior.tuning import tune
+from keras_ctk._posterior.tuning.search import tune
 
 
 class Posterior(NamedTuple):
@@ -42,29 +47,34 @@ def fit_posterior(
 ) -> tuple[Posterior, Scales]:
     """The posterior, and the scales that its curvature was computed at."""
     METHODS[method].check_memory(curvature)
+    if shift_mean:
+        check_shiftable(curvature.likelihoods)
     if not METHODS[method].repays_compiling:
         curvature = replace(curvature, linear=curvature.linear.for_few_passes())
+    residuals = sample_residuals(curvature)
+    curvature = with_noise_fits(curvature, prior, residuals)
     solution = METHODS[method].fit(curvature, prior).at_settled_scales()
     curvature = replace(curvature, linear=solution.covariance.linearisation(curvature.linear))
     warn_if_unsettled(solution.scales)
     centre = prior.centre(curvature.linear)
     mean, residual = find_mode(curvature, solution, centre) if shift_mean else (None, 0.0)
-    predictor = untuned_predictor(curvature, solution, mean)
+    noises = list(candidates(curvature, residuals, solution.scales, validation is not None))
+    predictor = untuned_predictor(curvature, solution, mean, noises)
     if validation is not None:
-        predictor = tune(predictor, validation, prior, curvature)
+        predictor = tune(predictor, validation, prior, curvature, [e.constant for e in noises])
     posterior = posterior_of(curvature, predictor, max(residual, solution.residual))
     evidence = predictor.covariance.log_evidence(curvature, prior) if prior.zero_mean else None
     return posterior._replace(log_evidence=evidence), solution.scales
 
 
-def untuned_predictor(curvature: Curvature, solution: Solution, mean: Tensor | None) -> Predictor:
-    calibrations = [
-        Calibration(*(tf.constant(value, tf.float64) for value in (noise, 1.0, 1.0, 0.0)))
-        for noise in solution.scales.noise
-    ]
+def untuned_predictor(
+    curvature: Curvature, solution: Solution, mean: Tensor | None, heads: Sequence[Candidate] = ()
+) -> Predictor:
+    heads = heads or [Candidate(Noise(), calibration_at(each)) for each in solution.scales.noise]
+    noises, calibrations, _ = map(list, zip(*heads, strict=True))
     model, budget = (curvature.linear, curvature.likelihoods), curvature.settings.memory_budget
     step = difference_step(curvature.linear, solution.covariance)
-    return Predictor(*model, solution.covariance, mean, calibrations, budget, step)
+    return Predictor(*model, solution.covariance, mean, calibrations, noises, budget, step)
 
 
 def difference_step(linear: Linearisation, covariance: Covariance) -> float:

@@ -5,6 +5,8 @@ can overshoot, so each has a line search. The full G is always used; the method'
 only preconditions.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import tensorflow as tf
 
@@ -12,6 +14,7 @@ from keras_ctk._base.types import Tensor
 from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature, Term, check_finite
 from keras_ctk._data.run import Feed
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._likelihoods.base import Likelihood
 from keras_ctk._linalg.cg import Operator, conjugate_gradients, row_dots
 from keras_ctk._posterior.covariance import Solution
 
@@ -50,9 +53,7 @@ def find_mode(
 
     def score(feed: Feed, point: Point, *args: Tensor) -> Tensor:
         terms, _ = moved(feed, point, *args)
-        return pull(
-            feed, point, [(t.precision * t.likelihood.score(t.f, t.y))[None] for t in terms]
-        )
+        return pull(feed, point, [t.weighted(t.likelihood.score(t.f, t.y))[None] for t in terms])
 
     def hessian(feed: Feed, point: Point, *args: Tensor) -> Tensor:
         pairs = zip(*moved(feed, point, *args), strict=True)
@@ -61,7 +62,7 @@ def find_mode(
     def losses(feed: Feed, point: Point, *args: Tensor) -> Tensor:
         lengths = _STEP_LENGTHS[:, None, None, None]
         return sum(
-            tf.reduce_sum(t.precision * t.likelihood.loss(t.f + lengths * image, t.y), [1, 2, 3])
+            tf.reduce_sum(t.weighted(t.likelihood.loss(t.f + lengths * image, t.y)), [1, 2, 3])
             for t, image in zip(*moved(feed, point, *args), strict=True)
         )
 
@@ -111,8 +112,16 @@ def find_mode(
         along = float(tf.reduce_sum(direction * image))
         objective = curvature.sum(losses_step, noise, pair).numpy()
         objective += _STEP_LENGTHS * (across + _STEP_LENGTHS * along / 2)
-        best = int(objective.argmin())
+        best = int(np.nanargmin(objective))
         if objective[0] - objective[best] <= 1e-12 * max(gained, 1):
             return tf.cast(mode, linear.dtype), residual
         gained += objective[0] - objective[best]
         mode += _STEP_LENGTHS[best] * state.solution
+
+
+def check_shiftable(likelihoods: Sequence[Likelihood]) -> None:
+    if inexact := [each.name for each in likelihoods if not each.exact_loss]:
+        raise ValueError(
+            f"The {inexact[0]} likelihood keeps the network's mean, so it has no `shift_mean` and "
+            "no `update`. Train the model with a robust loss, and call `fit` on all of the data."
+        )

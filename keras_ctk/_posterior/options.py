@@ -22,6 +22,8 @@ _SOLVER = ("num_samples", "max_iterations", "rank")
 class PosteriorOptions(CurvatureOptions):
     """See `ConnectivityLaplace`. `prior_mean` is None where it can only be the weights."""
 
+    noise_rules = ("auto", "constant", "varying")
+
     prior_scale: Any
     prior_mean: str | None
     method: str

@@ -10,14 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._jacobian.forward_difference import is_faster
 from keras_ctk._posterior.cost import Cost, Rates
 from keras_ctk._posterior.methods import METHODS
 from keras_ctk._posterior.methods.sampled import solver_cost
-from keras_ctk._posterior.noise import estimates_scales
+from keras_ctk._posterior.noise.scales import estimates_scales
 from keras_ctk._posterior.prior import Prior
 
 _BYTES_PER_TRACED_OPERATION = 25_000
-_LEAST_BYTES = 200 * 2**20
+_LEAST_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def plan_fit(
 ) -> Plan:
     rates, linear, plans = _measured_rates(curvature), curvature.linear, {}
     flow = linear.structure.flow
-    batch = curvature.forward_batch_size * flow.activations * linear.dtype.size / 2
+    batch = _batch_bytes(curvature, bool(validation))
     for name, kind in METHODS.items():
         cost = kind.cost(curvature, estimates_scales(curvature, prior))
         if shift_mean:
@@ -76,6 +77,18 @@ def plan_fit(
             cost.seconds_per_prediction(curvature, rates),
         )
     return replace(plans.pop(method), others=plans)
+
+
+def _batch_bytes(curvature: Curvature, tuned: bool) -> float:
+    """For the largest step, which with validation data is often a prediction."""
+    linear, size, settings = curvature.linear, curvature.forward_batch_size, curvature.settings
+    flow = linear.structure.flow
+    # About half of the activations are alive at once, and in a loop far fewer.
+    plain = size * flow.activations * linear.dtype.size / (8 if flow.loops else 2)
+    each = 24 * size * linear.output_size(curvature.examples.probe.x)
+    if not is_faster(linear.products, linear.flow):
+        each += (size * linear.flow.activations + 4 * linear.size) * linear.dtype.size
+    return max(plain, tuned * min(settings.num_samples * each, settings.memory_budget / 8))
 
 
 def _measured_rates(curvature: Curvature) -> Rates:

@@ -19,19 +19,24 @@ from keras_ctk._data.step import XLA_ERRORS, Step
 from keras_ctk._data.traced import Traced
 from keras_ctk._jacobian.linearisation import SMALL_WORK, Linearisation
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._likelihoods.base import DRAWS, Calibration, Likelihood
+from keras_ctk._likelihoods.base import DRAWS, Calibration, Likelihood, domains
 from keras_ctk._likelihoods.classes import narrow_root
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network.network import ALTERED
 from keras_ctk._posterior.covariance import Covariance
+from keras_ctk._posterior.noise.model import Noise
 
-Query = Literal["predictive", "votes", "diagonal", "outputs", "joint", "tuning"]
-"""The predictive distribution; that and the chance that a draw gives each answer; the Gaussian
-over the outputs with that much covariance; or its mean and `Covariance.tuning_root`."""
+Query = Literal["predictive", "votes", "correlated", "diagonal", "outputs", "joint", "tuning"]
+"""The predictive distribution; that and the chance that a draw gives each answer; that and the
+covariance of an example's outputs; the Gaussian over the outputs with that much covariance; or its
+mean, `Covariance.tuning_root` and the factor on σ."""
 Answer = list[dict[str, Tensor]]
 """For each head, tensors whose first axes are those of the model's output."""
 _MOST_BYTES = 2**27
 """Larger batches are slower, since they outgrow the caches."""
+_FLOAT64 = ("root", "covariance")
+_UNBOUNDED = ("stddev", "aleatoric")
+"""A distribution with heavy tails may have no variance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +53,7 @@ class Predictor:
     covariance: Covariance
     mean: Tensor | None
     calibrations: list[Calibration]
+    noises: list[Noise]
     memory_budget: float
     difference_step: float = 0.0
     _steps: dict[Query, Step] = field(init=False, default_factory=dict)
@@ -69,7 +75,9 @@ class Predictor:
 
     @functools.cached_property
     def arrays(self) -> dict[str, Tensor]:
-        return self.covariance.tensors() | ({} if self.mean is None else {"mean": self.mean})
+        more = {f"noise {n}": each.varying for n, each in enumerate(self.noises)}
+        more["mean"] = self.mean
+        return self.covariance.tensors() | {k: v for k, v in more.items() if v is not None}
 
     def _uses(self, differences: bool) -> list[str]:
         product = "jvp" if self.covariance.num_samples else self.linear.dense_uses
@@ -97,7 +105,7 @@ class Predictor:
             whole = itertools.chain([first], alike)  # noqa: B031
             for batch, answer in each(self._steps[query], whole, size, *self.state()):
                 self.linear.check_if_traced()
-                _check_finite(answer)
+                self._check_finite(answer)
                 yield batch, answer
 
     def __call__(self, query: Query, x: Nest, most: int) -> Answer:
@@ -121,7 +129,7 @@ class Predictor:
                 del self._functions[query]
                 return self(query, x, most)
             self.linear.check_if_traced()
-            _check_finite(answers[-1])
+            self._check_finite(answers[-1])
         return concatenate(answers)
 
     def scored(self, labelled: Batch, answer: Answer) -> list[Scored]:
@@ -134,14 +142,22 @@ class Predictor:
             found.append(Scored(likelihood, arranged, y, weight * arranged["mask"]))
         return found
 
-    def check_joint_memory(self, count: int) -> None:
-        """Refuse a joint Gaussian over this many examples if its root cannot be held."""
-        arguments.within_budget(
-            f"The joint distribution over {count:,} inputs",
-            16 * count * self._outputs * self._columns,
-            self.memory_budget,
-            'Pass fewer inputs, or use `covariance="outputs"`',
-        )
+    def check_memory(self, query: Query, count: int) -> None:
+        """Refuse an answer for this many examples if its covariance cannot be held."""
+        if query == "joint":
+            arguments.within_budget(
+                f"The joint distribution over {count:,} inputs",
+                16 * count * self._outputs * self._columns,
+                self.memory_budget,
+                'Pass fewer inputs, or use `covariance="outputs"`',
+            )
+        elif query == "correlated":
+            arguments.within_budget(
+                f"A covariance over {self._outputs:,} outputs for each of {count:,} inputs",
+                32 * count * self._outputs**2,
+                self.memory_budget,
+                'Pass fewer inputs at a time, use `covariance="diagonal"`',
+            )
 
     def _key(self, query: Query) -> tuple[Any, ...]:
         return "answer", query, self.covariance.output_root, *self.likelihoods
@@ -158,9 +174,9 @@ class Predictor:
         """It refuses inputs that the model cannot take, or that the budget cannot hold."""
         outputs, budget = self.linear.output_size(x), self.memory_budget
         vectors = 0 if differences else self.covariance.num_samples or outputs
-        draws = max(each.draws * each.classifies for each in self.likelihoods)
-        draws = {"predictive": draws, "votes": DRAWS if draws else 0}.get(query, 0)
-        per_example = 24 * outputs * (self._columns + draws)
+        draws = max(each.num_draws for each in self.likelihoods)
+        wider = {"predictive": draws, "votes": DRAWS if draws else 0, "correlated": draws + outputs}
+        per_example = 24 * outputs * (self._columns + wider.get(query, 0))
         remedy = "Lower `num_samples`, use shorter or smaller inputs"
         arguments.within_budget("One prediction", per_example, max(budget, SMALL_WORK), remedy)
         most = self.linear.for_inputs_of(example_size(x)).product_batch_size(vectors, budget, most)
@@ -183,7 +199,10 @@ class Predictor:
     ) -> Answer:
         """Inside a trace, and from the given `state`."""
         linear, x = self.linear, self.linear.features(point, x)
-        forward = linear.forward(point, x)
+        if any(noise.varying for noise in self.noises):
+            forward, hidden = linear.with_last_hidden(point, x)
+        else:
+            forward = linear.forward(point, x)
         means = forward.outputs
         if "mean" in arrays:
             shifts = linear.jvp(point, x, arrays["mean"])
@@ -191,15 +210,9 @@ class Predictor:
         answer, covariance = [], self.covariance
         roots = covariance.tuning_root if query == "tuning" else covariance.output_root
         for n, root in enumerate(roots(linear.by_differences(difference_step), point, arrays, x)):
-            likelihood, mean = self.likelihoods[n], means[n]
-            if query in ("predictive", "votes"):
-                tensors = likelihood.predictive(mean, root, calibrations[n])
-                if query == "votes" and likelihood.classifies:
-                    tensors["votes"] = likelihood.votes(mean, root, calibrations[n])
-            else:
-                if query != "tuning":
-                    root = tf.cast(root, tf.float64) * calibrations[n].spread[..., None]
-                tensors = {"mean": mean, **_covariance(query, root)}
+            likelihood, varying = self.likelihoods[n], arrays.get(f"noise {n}")
+            factors = None if varying is None else varying.factors(hidden[n])
+            tensors = _of_head(query, likelihood, means[n], root, calibrations[n], factors)
             tensors["mask"] = forward.masks[n]
             head, shape = linear.structure.heads[n], tf.shape(forward.native[n])
             has_units = bool(head.shape) and not head.positions_last
@@ -207,9 +220,18 @@ class Predictor:
             for name, tensor in tensors.items():
                 entropy = likelihood.classifies and name in ("aleatoric", "epistemic")
                 tensor = _unarrange(tensor, positions, keep_units=has_units and not entropy)
-                tensors[name] = tensor if name == "root" else tf.cast(tensor, linear.dtype)
+                tensors[name] = tensor if name in _FLOAT64 else tf.cast(tensor, linear.dtype)
             answer.append(tensors)
         return answer
+
+    def _check_finite(self, answer: Answer) -> None:
+        for name, tensor in (pair for tensors in answer for pair in tensors.items()):
+            if np.isnan(tensor).any() or (name not in _UNBOUNDED and np.isinf(tensor).any()):
+                raise ValueError(
+                    "The model's outputs or gradients are NaN or infinite on some of these inputs. "
+                    "Check that they are scaled as they were in training. "
+                    f"{domains(self.likelihoods)}{ALTERED}"
+                )
 
 
 def concatenate(answers: list[Answer]) -> Answer:
@@ -233,18 +255,37 @@ def _unarrange(tensor: Tensor, positions: Tensor, keep_units: bool) -> Tensor:
     return tf.ensure_shape(result, [*[None] * positions.shape[0], *tensor.shape[first:]])
 
 
+def _of_head(
+    query: Query,
+    likelihood: Likelihood,
+    mean: Tensor,
+    root: Tensor,
+    calibration: Calibration,
+    factors: Tensor | None,
+) -> dict[str, Tensor]:
+    """`factors` are on σ, if it varies."""
+    if query == "tuning":
+        return {"mean": mean, "root": root} | ({} if factors is None else {"factors": factors})
+    if query in ("diagonal", "outputs", "joint"):
+        root = tf.cast(root, tf.float64) * calibration.spread[..., None]
+        return {"mean": mean, **_covariance(query, root)}
+    if factors is not None:
+        calibration = calibration._replace(noise=calibration.noise * factors)
+    tensors = likelihood.predictive(mean, root, calibration)
+    if query == "votes" and likelihood.classifies:
+        tensors["votes"] = likelihood.votes(mean, root, calibration)
+    if query == "correlated" and likelihood.multivariate:
+        root = root[..., : tensors["prediction"].shape[-1], :]
+        root = tf.cast(root, tf.float64) * calibration.spread[..., None]
+        flat = tf.reshape(root, [tf.shape(root)[0], -1, tf.shape(root)[-1]])
+        tensors["covariance"] = tf.einsum("btkr,bmr->btkm", root, flat)
+    return tensors
+
+
 def _covariance(query: Query, root: Tensor) -> dict[str, Tensor]:
     if query == "diagonal":
         variance = tf.reduce_sum(tf.square(root), -1)
         # The square root's gradient at zero is infinite, and would turn others into NaN.
         safe = tf.sqrt(tf.where(variance == 0, tf.ones_like(variance), variance))
-        return {"stddev": tf.where(variance == 0, tf.zeros_like(variance), safe)}
+        return {"deviation": tf.where(variance == 0, tf.zeros_like(variance), safe)}
     return {"root": narrow_root(root) if query == "outputs" else root}
-
-
-def _check_finite(answer: Answer) -> None:
-    if not all(np.isfinite(tensor).all() for tensor in tf.nest.flatten(answer)):
-        raise ValueError(
-            "The model's outputs or gradients are NaN or infinite on some of these inputs. Check "
-            f"that they are scaled as they were in training. {ALTERED}"
-        )

@@ -4,10 +4,22 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from keras_ctk._base.types import Array
+from keras_ctk._likelihoods.base import Calibration
+from keras_ctk._posterior.noise.model import Noise
 from keras_ctk._posterior.predictor import Predictor
 
-PER_OUTPUT = ("likelihood", "noise_scale", "temperature", "class_bias", "spread")
+PER_OUTPUT = (
+    "likelihood",
+    "noise_scale",
+    "temperature",
+    "class_bias",
+    "spread",
+    "noise",
+    "noise_shape",
+)
 
 
 @dataclass(frozen=True)
@@ -18,7 +30,8 @@ class Report:
         method: The method that was used; never "auto".
         likelihood: The likelihood's name, for each output.
         prior_scale: α.
-        noise_scale: σ for each output; None where the likelihood has none.
+        noise_scale: σ for each output, and after tuning for each of its columns; None where the
+            likelihood has none. It is the root mean square over whatever else σ varies with.
         temperature: What each output's logits are divided by.
         class_bias: What is then added to them: one number for each class, or 0.
         spread: A factor on the posterior's standard deviations, from tuning finished samples.
@@ -30,6 +43,9 @@ class Report:
         xla: Whether the Jacobian products were compiled with XLA.
         stored_inputs: How many training inputs the posterior holds, and `save` writes to its file.
         num_conformal: How many examples `conformalize` has kept the scores of, or 0.
+        noise: "constant" or "varying" with the input, for each output that has a σ.
+        noise_shape: The degrees of freedom of Student's t, or the r of a negative binomial count,
+            whose variance is μ + μ²/r; otherwise None.
     """
 
     method: str
@@ -47,6 +63,8 @@ class Report:
     xla: bool
     stored_inputs: int
     num_conformal: int = 0
+    noise: Any = None
+    noise_shape: Any = None
 
     def __str__(self) -> str:
         fields = dataclasses.asdict(self).items()
@@ -59,15 +77,28 @@ class Report:
 def report_of(predictor: Predictor, **fields: Any) -> Report:
     """With what the predictor says of each output."""
     calibrations, pack = predictor.calibrations, predictor.linear.structure.pack
-    pairs = list(zip(predictor.likelihoods, calibrations, strict=True))
+    heads = list(zip(predictor.likelihoods, calibrations, predictor.noises, strict=True))
     return Report(
         likelihood=pack([likelihood.name for likelihood in predictor.likelihoods]),
-        noise_scale=pack([_plain(c.noise) if each.has_noise else None for each, c in pairs]),
+        noise_scale=pack(
+            [_scale(c, noise) if each.has_noise else None for each, c, noise in heads]
+        ),
+        noise=pack([_kind(noise) if each.has_noise else None for each, _, noise in heads]),
+        noise_shape=pack([each.reported_shape(float(c.shape)) for each, c, _ in heads]),
         temperature=pack([_plain(calibration.temperature) for calibration in calibrations]),
         class_bias=pack([_plain(calibration.bias) for calibration in calibrations]),
         spread=pack([_plain(calibration.spread) for calibration in calibrations]),
         **fields,
     )
+
+
+def _scale(calibration: Calibration, noise: Noise) -> float | Array:
+    scale = _plain(calibration.noise)
+    return float(np.sqrt(np.mean(scale**2))) if noise.pooled and np.ndim(scale) else scale
+
+
+def _kind(noise: Noise) -> str:
+    return "varying" if noise.varying else "constant"
 
 
 def _plain(tensor: Any) -> float | Array:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._posterior.fitting import Posterior, posterior_of, with_kl
-from keras_ctk._posterior.mean_shift import find_mode
+from keras_ctk._posterior.mean_shift import check_shiftable, find_mode
 from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.prior import Prior
 
@@ -20,6 +20,7 @@ from keras_ctk._posterior.prior import Prior
 def update_posterior(earlier: Posterior, new: Curvature, prior: Prior, kl: bool) -> Posterior:
     """`new` is the new data's curvature. It is taken at the earlier posterior's scales."""
     predictor, size = earlier.predictor, new.linear.size
+    check_shiftable(predictor.likelihoods)
     noise, factors = _noise(predictor)
     count = predictor.covariance.num_samples or new.settings.num_samples
     settings = replace(new.settings, noise=noise, num_samples=count)

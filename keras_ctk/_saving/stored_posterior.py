@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._base.warnings import warn
+from keras_ctk._curvature.labelling import for_each_head
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.seen import Seen
 from keras_ctk._decisions.scores import Scores
@@ -25,6 +26,7 @@ from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.divergence import Divergence
 from keras_ctk._posterior.fitting import Posterior
 from keras_ctk._posterior.methods import restore
+from keras_ctk._posterior.noise.model import Noise
 from keras_ctk._posterior.options import PosteriorOptions
 from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.report import PER_OUTPUT, report_of
@@ -69,6 +71,7 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
             for n, calibration in enumerate(predictor.calibrations)
             for name, tensor in calibration._asdict().items()
         },
+        **{f"noise{n}": noise.to_arrays() for n, noise in enumerate(predictor.noises)},
         "witness": {str(n): output for n, output in enumerate(outputs)},
         "inputs": {},
         "seen": {
@@ -113,10 +116,13 @@ def from_arrays(
             "posterior was fitted to. Build it with the same layers and the same `adapt`."
         )
     likelihoods = [likelihood_from_config(**each) for each in facts["likelihoods"]]
+    structure = structure_of(model, x)
+    given = for_each_head("likelihood", options.likelihood, structure.heads, shared=True)
+    likelihoods = [each.with_argument(arg) for each, arg in zip(likelihoods, given, strict=True)]
     pairs = zip(facts["logits"], likelihoods, strict=True)
     chosen = [model.weights[n] for n in facts["chosen"]]
     linear = Linearisation(
-        structure_of(model, x),
+        structure,
         x,
         subset=chosen,
         readings=[Reading(logits, likelihood.coordinates) for logits, likelihood in pairs],
@@ -130,10 +136,12 @@ def from_arrays(
         raise ValueError("The model lists its variables in another order than when it was saved.")
     if facts["factors"] is not None:
         linear = linear.scaled_by_variable(facts["factors"])
+    heads = range(len(likelihoods))
+    stored = {f"{n}.shape": np.zeros(()) for n in heads} | groups["calibration"]  # Not in format 1.
     calibrations = [
-        Calibration(*(tf.constant(groups["calibration"][f"{n}.{k}"]) for k in Calibration._fields))
-        for n in range(len(likelihoods))
+        Calibration(*(tf.constant(stored[f"{n}.{k}"]) for k in Calibration._fields)) for n in heads
     ]
+    noises = [Noise.from_arrays(groups[f"noise{n}"]) for n in heads]
     report, mean = facts["report"], groups["posterior"].get("mean")
     rows = [Batch(x, extra=u) for x, u in stored_inputs.decode(facts["rows"], groups["inputs"])]
     covariance = restore(report["method"], report["prior_scale"], groups, rows)
@@ -143,7 +151,7 @@ def from_arrays(
     )
     step = facts.get("difference_step", 0.0) * is_faster(linear.products, linear.flow)
     predictor = Predictor(
-        linear, likelihoods, covariance, mean, calibrations, options.memory_budget, step
+        linear, likelihoods, covariance, mean, calibrations, noises, options.memory_budget, step
     )
     kl = facts["kl"] and Divergence(*facts["kl"])
     kept = groups["seen"]

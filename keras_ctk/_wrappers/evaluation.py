@@ -59,7 +59,7 @@ def evaluate(
         labelled, weights = labeller(batch), _weights(predictor, batch)
         for n, each in enumerate(predictor.scored(labelled, answer)):
             terms = each.likelihood.predictive_loss(each.parameters, each.y)
-            losses[n] += np.sum(each.weight * terms, dtype=np.float64)
+            losses[n] += np.sum(each.weight * np.where(each.weight > 0, terms, 0), dtype=np.float64)
             per_example = weights[n] is not None and weights[n].size == batch.size
             counts[n] += weights[n].sum() if per_example else batch.size
         logs = {"loss": float(np.sum(losses / np.where(counts > 0, counts, np.nan)))}

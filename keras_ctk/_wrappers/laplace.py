@@ -18,12 +18,15 @@ class ConnectivityLaplace(Wrapper):
 
     Args:
         model: A trained Keras model. It is never changed.
-        likelihood: `"gaussian"`, `"categorical"`, `"bernoulli"`, `"one_hot"` or a
-            `likelihoods.Heteroscedastic`; or a list or dict with one for each output. `"auto"`
+        likelihood: `"gaussian"`, `"student_t"`, `"poisson"`, `"negative_binomial"`,
+            `"categorical"`, `"bernoulli"`, `"one_hot"`, a `likelihoods.Heteroscedastic` or a
+            `likelihoods.Custom`; or a list or dict with one for each output. `"auto"`
             reads the compiled loss, then the head and the labels.
         prior_scale: α. `"auto"` is tuned on validation data, and without that is 1.
-        noise_scale: σ, for the Gaussian and one-hot likelihoods; or one for each output. `"auto"`
-            is tuned on validation data, or else estimated from the training residuals.
+        noise_scale: σ, for the Gaussian, Student's t and one-hot likelihoods; or one for each
+            output. `"constant"` finds one for each column, from validation data or else from the
+            training residuals. `"varying"` also learns how it changes with the input, and `"auto"`
+            does so where that predicts held-out labels better.
         method: `"exact"`, `"kronecker"`, `"rto"`, `"low_rank"` or `"diagonal"`. `"auto"` chooses
             from the sizes; `plan` shows its choice.
         num_samples: How many samples the methods other than `"exact"` draw.
@@ -78,7 +81,8 @@ class LinearizedLaplace(Wrapper):
             raise ValueError(
                 'The marginal likelihood needs `method="exact"`, for the determinant, and '
                 '`prior_mean="zero"`, since a prior centred on the trained weights has seen the '
-                "data. Fit a wrapper with both, on all of the data and without `update`."
+                "data. Fit a wrapper with both, on all of the data and without `update`. It is "
+                "not computed for the student_t and negative_binomial likelihoods."
             )
         return evidence
 

@@ -60,7 +60,7 @@ def _output_shapes(decisions: Decisions, served: Served) -> list[tuple[str, list
         shape = [None, *tensor.shape[1:]]
         if not fixed:
             units = name.endswith(
-                ("probabilities", "mean", "stddev", "lower", "upper", "set")
+                ("probabilities", "mean", "stddev", "scale", "freedom", "lower", "upper", "set")
             ) and any(not head.positions_last for head in linear.structure.heads)
             shape = [None] * (len(shape) - units) + shape[len(shape) - units :]
         found.append((name, shape, tensor.dtype.name))

@@ -16,6 +16,7 @@ from keras_ctk._data.sources import Source, checked, open_source
 from keras_ctk._likelihoods.distributions import per_example, tfd
 from keras_ctk._likelihoods.function_gaussian import DiagonalGaussian, RootGaussian
 from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._posterior.noise.multivariate import check_multivariate, multivariate_distributions
 from keras_ctk._posterior.predictor import Answer, Query, concatenate
 from keras_ctk._wrappers import evaluation
 from keras_ctk._wrappers.progress import with_bar
@@ -47,6 +48,7 @@ class Predicting(StoredWrapper):
     def predict_distribution(
         self,
         x: Any,
+        covariance: Literal["diagonal", "outputs"] = "diagonal",
         *,
         batch_size: int | None = None,
         steps: int | None = None,
@@ -54,9 +56,18 @@ class Predicting(StoredWrapper):
     ) -> Any:
         """The predictive distribution over y, for any amount of data.
 
-        It is a TFP `Independent(Normal)`, `Categorical` or `Independent(Bernoulli)`, and for
-        tensors it is differentiable in `x`.
+        It is a TFP distribution of the likelihood's kind, such as an `Independent(Normal)` or a
+        `Categorical`, and for tensors it is differentiable in `x`.
+
+        With `covariance="outputs"` it is a multivariate normal or t over each example's M outputs,
+        flattened, with the correlation of both the noise and the posterior. Of several outputs of
+        a model, those that have no such distribution are None.
         """
+        if arguments.one_of("covariance", covariance, ("diagonal", "outputs")) == "outputs":
+            predictor = self._fitted().predictor
+            check_multivariate(predictor)
+            answer = self._answer("correlated", x, batch_size, steps, verbose)
+            return self._pack(multivariate_distributions(predictor, answer))
         answer = self._answer("predictive", x, batch_size, steps, verbose)
         pairs = zip(self._fitted().predictor.likelihoods, answer, strict=True)
         return self._pack([likelihood.distribution(each) for likelihood, each in pairs])
@@ -134,7 +145,7 @@ class Predicting(StoredWrapper):
         return self._pack(
             [
                 per_example(
-                    DiagonalGaussian, tfd.Normal(each["mean"], each["stddev"]), each["mask"]
+                    DiagonalGaussian, tfd.Normal(each["mean"], each["deviation"]), each["mask"]
                 )
                 if covariance == "diagonal"
                 else RootGaussian(each["mean"], each["root"], covariance == "joint")
@@ -224,8 +235,8 @@ class Predicting(StoredWrapper):
             predictor.linear.check_unchanged()
             return predictor(query, x, DEFAULT_BATCH_SIZE)
         source = self._open(x, None, None, batch_size, steps)
-        if query == "joint" and source.arrays is not None:
-            predictor.check_joint_memory(source.arrays.size)
+        if source.arrays is not None:
+            predictor.check_memory(query, source.arrays.size)
         if watched and source.arrays is not None:
             predictor.linear.check_unchanged()
             for _ in checked(source.read()):  # Refuses NaN and empty data.
@@ -239,6 +250,5 @@ class Predicting(StoredWrapper):
         for batch, answer in self._stream(query, source, batch_size, verbose):
             answers.append(answer)
             count += batch.size
-            if query == "joint":
-                predictor.check_joint_memory(count)
+            predictor.check_memory(query, count)
         return concatenate(answers)

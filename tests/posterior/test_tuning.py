@@ -14,7 +14,7 @@ import keras_ctk as ctk
 pytestmark = pytest.mark.filterwarnings("ignore:.*next to no uncertainty")
 
 
-def test_exact_regression_is_the_best_posterior_of_the_oracle():
+def test_exact_regression_is_the_widest_posterior_of_the_oracle_that_is_not_rejected():
     trained = problems.regression()
     x, y = problems.regression_data(200, seed=1)
     [(f, jacobian)] = oracle.linearise(trained.model, x)
@@ -30,8 +30,12 @@ def test_exact_regression_is_the_best_posterior_of_the_oracle():
     assert report.spread == 1
     assert oracle.relative_error(bayes(x).stddev(), want.std()) < 1e-3
     grid = [(a, s) for a in np.logspace(-2, 2, 17) for s in np.linspace(0.1, 0.5, 21)]
-    best = min(-predictive(*point).logpdf(y).mean() for point in grid)
-    assert bayes.evaluate(x, y, verbose=0) < best + 1e-3
+    losses = {point: -predictive(*point).logpdf(y) for point in grid}
+    best = min(losses.values(), key=np.mean)
+    limit = best.mean() + scipy.stats.sem(best)
+    assert bayes.evaluate(x, y, verbose=0) < limit
+    widest = max(alpha for (alpha, _), each in losses.items() if each.mean() <= limit)
+    assert report.prior_scale == pytest.approx(min(widest, 10), rel=0.3)
 
 
 @pytest.mark.parametrize(

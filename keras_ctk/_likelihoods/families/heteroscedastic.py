@@ -5,12 +5,13 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods.base import Calibration
-from keras_ctk._likelihoods.families.gaussian import NormalPredictions, normal_parameters
+from keras_ctk._likelihoods.families.gaussian import Symmetric, normal_parameters
 
 # Each name's function, and the power of its result that is the variance.
 _LINKS = {
@@ -72,7 +73,7 @@ class _Coordinates:
         return tf.concat([mean, power * noise], -1)
 
 
-class MeanAndVariance(NormalPredictions):
+class MeanAndVariance(Symmetric):
     """f is (m, s)."""
 
     name = "heteroscedastic"
@@ -111,6 +112,10 @@ class MeanAndVariance(NormalPredictions):
     def root(self, f: Tensor, z: Tensor) -> Tensor:
         _, s = _halves(f)
         return z * tf.concat([tf.exp(-s / 2), tf.ones_like(s) * 0.5**0.5], -1)
+
+    def standardised(self, f: Array, y: Array) -> Array:
+        mean, s = _halves(f)
+        return np.asarray((y - mean) * np.exp(-s / 2))
 
     def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
         mean, s = _halves(mean)

@@ -14,7 +14,7 @@ from keras_ctk._posterior.methods.kronecker import Kronecker
 from keras_ctk._posterior.methods.low_rank import Sketched
 from keras_ctk._posterior.methods.rto import RTO
 from keras_ctk._posterior.methods.truncated import Truncated
-from keras_ctk._posterior.noise import estimates_scales
+from keras_ctk._posterior.noise.scales import estimates_scales
 from keras_ctk._posterior.prior import Prior
 
 METHODS: dict[str, type[Covariance]] = {

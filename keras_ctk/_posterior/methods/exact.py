@@ -24,7 +24,7 @@ from keras_ctk._linalg.factor import eigenpairs
 from keras_ctk._linalg.low_rank import from_eigenpairs
 from keras_ctk._posterior.cost import ELEMENTWISE, PER_EXAMPLE_GRADIENT, Cost
 from keras_ctk._posterior.covariance import Groups, Solution
-from keras_ctk._posterior.noise import Scales, settle_scales
+from keras_ctk._posterior.noise.scales import Scales, settle_scales
 from keras_ctk._posterior.prior import Prior
 
 # About as far as float32 Jacobians allow.
@@ -105,7 +105,7 @@ class Exact:
             curvature.settings.memory_budget,
             'Fit with `method="low_rank"` or a smaller `subset`',
         )
-        new = map(np.divide, curvature_roots(curvature), noise)
+        new = map(np.divide, (each.matrix() for each in curvature_roots(curvature)), noise)
         spectrum = eigenpairs(np.concatenate([np.sqrt(values)[:, None] * basis.numpy(), *new]))
         solution = self.solution(self.prior_scale, *spectrum, Scales.given(noise))
         return solution, lambda v: (tf.matmul(v, basis, transpose_b=True) * values) @ basis
@@ -146,8 +146,10 @@ class Exact:
     def relative_eigenvalues(self) -> Array:
         return self.prior_scale**2 * self.eigenvalues
 
-    def log_evidence(self, curvature: Curvature, prior: Prior) -> float:
+    def log_evidence(self, curvature: Curvature, prior: Prior) -> float | None:
         """log p(y | θ) − ‖θ‖²/2α² − ½ log det(I + α²G)."""
+        if any(likelihood.has_shape for likelihood in curvature.likelihoods):
+            return None
         totals, pairs = curvature.totals, zip(curvature.likelihoods, self.noise, strict=True)
         constants = [likelihood.log_normaliser(scale) for likelihood, scale in pairs]
         loss = np.sum(totals.loss / self.noise**2 + totals.labels * constants)

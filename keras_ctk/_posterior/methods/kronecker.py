@@ -27,7 +27,7 @@ from keras_ctk._linalg.kronecker import Factors, KroneckerSpectrum, separable
 from keras_ctk._posterior.cost import ELEMENTWISE, GRADIENT, Cost
 from keras_ctk._posterior.covariance import Groups, Solution
 from keras_ctk._posterior.methods.sampled import Sampled, sampled_cost
-from keras_ctk._posterior.noise import Scales, estimates_scales, first_noise, settle_scales
+from keras_ctk._posterior.noise.scales import Scales, estimates_scales, first_noise, settle_scales
 from keras_ctk._posterior.prior import Prior
 
 _ALIGNMENT = 64
@@ -65,7 +65,7 @@ class Kronecker(Sampled):
             forwards=GRADIENT * passes * count,
             operations=products + elementwise + 25 * sum(side**3 for side in sides),
             steps=gradients,
-            traces=3,
+            traces=6,
             memory=cls._memory(curvature),
         )
 

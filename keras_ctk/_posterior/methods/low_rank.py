@@ -17,7 +17,7 @@ from keras_ctk._posterior.cost import Cost
 from keras_ctk._posterior.covariance import Solution
 from keras_ctk._posterior.methods.rto import SCALE_PROBES, solve_for_scales
 from keras_ctk._posterior.methods.sampled import Sampled, solver_cost, standard_normal
-from keras_ctk._posterior.noise import Scales, first_noise
+from keras_ctk._posterior.noise.scales import Scales, first_noise
 from keras_ctk._posterior.prior import Prior
 
 

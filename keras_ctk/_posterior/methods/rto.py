@@ -17,7 +17,7 @@ from keras_ctk._linalg.cg import Iterate, conjugate_gradients, row_dots
 from keras_ctk._posterior.cost import Cost
 from keras_ctk._posterior.covariance import Solution
 from keras_ctk._posterior.methods.sampled import Sampled, solver_cost, standard_normal
-from keras_ctk._posterior.noise import Scales, estimates_scales, first_noise, settle_scales
+from keras_ctk._posterior.noise.scales import Scales, estimates_scales, first_noise, settle_scales
 from keras_ctk._posterior.prior import Prior
 
 # A scale is settled once it would move by less than this fraction.

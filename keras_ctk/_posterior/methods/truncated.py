@@ -13,7 +13,7 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.sketch import Sketch
 from keras_ctk._posterior.covariance import Solution
 from keras_ctk._posterior.methods.exact import Exact
-from keras_ctk._posterior.noise import Scales
+from keras_ctk._posterior.noise.scales import Scales
 from keras_ctk._posterior.prior import Prior
 
 _ROWS_FOR_EACH_EIGENPAIR = 16

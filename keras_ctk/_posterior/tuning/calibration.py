@@ -21,6 +21,8 @@ from keras_ctk._likelihoods.scores import top_label
 
 # In the logarithm of a scale, relative to its default. At −12 a spread has no effect left.
 LOG_LIMIT = 12.0
+REJECTING = 2.0
+"""The gain in the summed log-likelihood at which one parameter's value is rejected, at about 5%."""
 _MOST_NUMBERS = 2**21
 """Past so many logits, the search uses the fewest draws. Its result is judged with all."""
 
@@ -34,15 +36,23 @@ class CalibrationFit(NamedTuple):
 def _loss_step(likelihood: Likelihood, shapes: Any) -> Step:
     """Rows of other `shapes` get a trace of their own, since the likelihood must know them."""
 
-    def step(feed: Feed, calibration: Calibration) -> tuple[Tensor, list[Tensor]]:
+    def step(feed: Feed, calibration: Calibration) -> tuple[Tensor, Tensor, list[Tensor]]:
         with tf.GradientTape() as tape:
             tape.watch(calibration)
-            found = likelihood.predictive(feed.x[0], feed.x[1], calibration)
+            mean, root, factors = feed.x
+            scaled = (
+                calibration._replace(noise=calibration.noise * factors)
+                if likelihood.additive
+                else calibration
+            )
+            found = likelihood.predictive(mean, root, scaled)
             found = {name: tf.cast(tensor, tf.float64) for name, tensor in found.items()}
             terms = likelihood.predictive_loss(found, tf.cast(feed.y, tf.float64))
             weight = tf.cast(feed.weight, tf.float64) * tf.cast(feed.real, tf.float64)
-            loss = tf.reduce_sum(weight * tf.reduce_sum(terms, [1, 2]))
-        return loss, tape.gradient(loss, list(calibration), unconnected_gradients="zero")
+            terms = tf.reduce_sum(terms, [1, 2])
+            loss = tf.reduce_sum(weight * terms)
+        slopes = tape.gradient(loss, list(calibration), unconnected_gradients="zero")
+        return loss, tf.reduce_sum(weight * terms**2), slopes
 
     return Step(step, False)
 
@@ -72,6 +82,19 @@ class HeadTuner:
         )
         return bool(np.all(right == 1))
 
+    def standard_error(self, rows: Batch, calibration: Calibration) -> float:
+        """Of the summed loss, whatever the scale of the weights."""
+        loss, squares, _ = self._sums(rows, calibration, self.likelihood)
+        variance = float(squares - loss**2 / rows.weight.sum(dtype=np.float64))
+        return float(np.sqrt(max(variance, 0) * rows.weight.mean()))
+
+    def with_shape(self, rows: Batch, fit: CalibrationFit, names: list[str]) -> CalibrationFit:
+        """Replace the shape that the training residuals gave if these rows reject it."""
+        if not self.likelihood.has_shape:
+            return fit
+        found = self._minimise(rows, fit.calibration, [*names, "shape"])
+        return found if fit.loss - found.loss > REJECTING * rows.weight.mean() else fit
+
     def with_bias(self, rows: Batch, fit: CalibrationFit, names: list[str]) -> CalibrationFit:
         """Add a bias for each class if it gains more than its parameters would by chance."""
         if "temperature" not in names:
@@ -88,6 +111,12 @@ class HeadTuner:
             )
             return fit
         return fit if self.makes_no_error(rows, biased.calibration) else biased
+
+    def _sums(self, rows: Batch, calibration: Calibration, likelihood: Likelihood) -> Any:
+        numbers = rows.x[0].shape[-1] * (likelihood.num_draws or rows.x[1].shape[-1])
+        size = batch_size_within(min(self._budget / 8, 2**26), 64 * numbers, 2**16)
+        self._monitor.on_progress(1.0)
+        return total(_loss_step(likelihood, rows.layout), [rows], size, calibration)
 
     def _minimise(self, rows: Batch, start: Calibration, names: list[str]) -> CalibrationFit:
         width, count = rows.y.shape[-1], float(rows.weight.sum(dtype=np.float64))
@@ -107,13 +136,11 @@ class HeadTuner:
 
         def objective(vector: Array, likelihood: Likelihood = searching) -> tuple[float, Array]:
             calibration = calibration_at(vector)
-            columns = likelihood.draws if likelihood.classifies else rows.x[1].shape[-1]
-            size = batch_size_within(min(self._budget / 8, 2**26), 64 * width * columns, 2**16)
-            step = _loss_step(likelihood, rows.layout)
-            loss, slopes = total(step, [rows], size, calibration)
-            self._monitor.on_progress(1.0)
+            loss, _, slopes = self._sums(rows, calibration, likelihood)
             slope = Calibration(*slopes)._asdict()
             chained = [slope[n] * (1 if n == "bias" else getattr(calibration, n)) for n in names]
+            if not np.isfinite(loss):
+                return np.inf, np.zeros(len(vector))
             return float(loss) / count, np.hstack([[], *chained]) / count
 
         if not names:

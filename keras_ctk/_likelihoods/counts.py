@@ -1,0 +1,104 @@
+"""What the likelihoods for counts share. f is the logarithm of the model's output, the rate μ.
+
+A count has the variance μ + aμ², where the dispersion a is 0 for the Poisson distribution. A
+prediction takes the rate to be gamma-distributed, with the mean μ and the variance μ²·Var f. For a
+Poisson count it is then negative binomial, and otherwise it is the one of the same two moments.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import tensorflow as tf
+
+from keras_ctk._base.types import Array, Tensor
+from keras_ctk._likelihoods import labels
+from keras_ctk._likelihoods.base import Calibration
+from keras_ctk._likelihoods.distributions import CountPrediction, per_example, tfd
+from keras_ctk._likelihoods.regression import output_variance
+from keras_ctk._likelihoods.tails import FromTails
+
+LEAST_DISPERSION = 1e-8
+
+
+@dataclass(frozen=True)
+class Counts(FromTails):
+    """`dispersion` is the one in the curvature. Predictions take the calibration's shape."""
+
+    has_noise = False
+    whole, least = True, 0.0
+    domain = (
+        "For counts the output is the rate, which must be positive: end the model with an "
+        '"exponential" or "softplus" activation.'
+    )
+
+    coordinates: Callable[[Tensor], Tensor] = tf.math.log
+    dispersion: float = 0.0
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"dispersion": self.dispersion}
+
+    def for_outputs(self, name: str, outputs: Array, width: int) -> Self:
+        if outputs.min() <= 0:
+            raise ValueError(f"The output {name!r} is as low as {outputs.min():g}. {self.domain}")
+        return self
+
+    def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
+        counts, labelled = super().targets(y, shape, width)
+        labels.check_counts(counts)
+        return counts, labelled
+
+    def score(self, f: Tensor, y: Tensor) -> Tensor:
+        return (y - tf.exp(f)) / (1 + self.dispersion * tf.exp(f))
+
+    def root(self, f: Tensor, z: Tensor) -> Tensor:
+        return z * tf.math.rsqrt(tf.exp(-f) + self.dispersion)
+
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+        rate, relative = (
+            tf.exp(tf.cast(mean, tf.float64)),
+            output_variance(root, calibration.spread),
+        )
+        own = calibration.shape * (1 + relative)
+        aleatoric, epistemic = rate + own * rate**2, relative * rate**2
+        return {
+            "prediction": rate,
+            "dispersion": own + relative + LEAST_DISPERSION,
+            "stddev": tf.sqrt(aleatoric + epistemic),
+            "aleatoric": aleatoric,
+            "epistemic": epistemic,
+        }
+
+    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        return count_loss(*_rate_and_dispersion(parameters), tf.cast(y, tf.float64))
+
+    def distribution(self, parameters: dict[str, Tensor]) -> Any:
+        """In float64, without which one that is nearly Poisson has no precision left."""
+        rate, dispersion = _rate_and_dispersion(parameters)
+        each = tfd.NegativeBinomial(1 / dispersion, logits=tf.math.log(rate * dispersion))
+        mask = tf.cast(parameters["mask"], tf.float64)
+        return per_example(CountPrediction, each, mask, self.ignore_class)
+
+    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        rate, dispersion = _rate_and_dispersion(parameters)
+        below = tf.math.betainc(1 / dispersion, tf.maximum(y, 0) + 1, 1 / (1 + rate * dispersion))
+        return tf.where(y < 0, tf.zeros_like(y), below)
+
+    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        rate, dispersion = _rate_and_dispersion(parameters)
+        odds = rate * dispersion
+        above = tf.math.betainc(tf.maximum(y, 1), 1 / dispersion, odds / (1 + odds))
+        return tf.where(y < 1, tf.ones_like(y), above)
+
+
+def count_loss(rate: Tensor, dispersion: Tensor, y: Tensor) -> Tensor:
+    """Minus the logarithm of a negative binomial probability. It needs float64."""
+    total, odds = 1 / dispersion, rate * dispersion
+    ways = tf.math.lgamma(y + total) - tf.math.lgamma(total) - tf.math.lgamma(y + 1)
+    return (y + total) * tf.math.log1p(odds) - y * tf.math.log(odds) - ways
+
+
+def _rate_and_dispersion(parameters: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    return tf.cast(parameters["prediction"], tf.float64), tf.cast(
+        parameters["dispersion"], tf.float64
+    )

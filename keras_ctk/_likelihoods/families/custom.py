@@ -1,0 +1,296 @@
+"""A likelihood from any TFP distribution."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import keras
+import numpy as np
+import scipy.special
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from keras_ctk._base.types import Array, Tensor
+from keras_ctk._likelihoods.base import DRAWS, Calibration
+from keras_ctk._likelihoods.classes import even_draws, narrow_root
+from keras_ctk._likelihoods.distributions import IndependentPrediction, per_example, tfd
+from keras_ctk._likelihoods.own_distribution import OwnDistribution
+from keras_ctk._likelihoods.tails import FromTails
+
+_MOST_UNITS = 64
+_GRID = np.linspace(-8, 8, 257)
+_MOST_NUMBERS = 2**22
+_UNNAMED = "make_distribution"
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A `likelihood` from a function that turns the model's outputs into a TFP distribution.
+
+    The curvature is the distribution's Fisher information in the outputs, and a prediction averages
+    the distribution over the posterior of the outputs.
+
+    Args:
+        make_distribution: Takes a batch of outputs, and gives the distribution of their labels. It
+            must treat each position alone, as slicing with `outputs[..., :1]` does. A file holds
+            only its name, so to load one, register it with
+            `keras.saving.register_keras_serializable` or pass it in `custom_objects`.
+
+    >>> import keras_ctk as ctk, tensorflow_probability as tfp
+    >>> likelihood = ctk.likelihoods.Custom(lambda out: tfp.distributions.Laplace(out, 0.3))
+    """
+
+    make_distribution: Callable[[Tensor], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.make_distribution):
+            raise TypeError(
+                "`Custom` takes a function from the model's outputs to a TFP distribution; got "
+                f"{self.make_distribution!r}."
+            )
+
+
+def function_name(custom: Custom) -> str:
+    named = getattr(custom.make_distribution, "__name__", "").isidentifier()
+    return keras.saving.get_registered_name(custom.make_distribution) if named else _UNNAMED
+
+
+def custom_named(name: str) -> Custom:
+    if (function := keras.saving.get_registered_object(name)) is None:
+        raise ValueError(
+            "The posterior has a `Custom` likelihood, whose function is not part of the file. Load "
+            f"it with `custom_objects={{{name!r}: your_function}}`."
+        )
+    return Custom(function)
+
+
+@dataclass(frozen=True)
+class FromDistribution(FromTails):
+    """Its parameters "centre" and "factor" are the outputs' mean and a flattened square root."""
+
+    name = "custom"
+    has_noise = False
+    domain = (
+        "The function of `Custom` must give a valid distribution at every output, under which "
+        "every label is possible."
+    )
+
+    own: Any = None
+
+    @classmethod
+    def of(cls, custom: Custom) -> Self:
+        return cls(own=OwnDistribution(custom.make_distribution, 0, ""))
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        (output, label, value), methods = config["own"]["sample"], config["own"]["methods"]
+        tuples = {"sample": (tuple(output), tuple(label), value), "methods": tuple(methods)}
+        own = OwnDistribution(**config["own"] | tuples)
+        return cls(tuple(config["ignore_class"] or ()) or None, own=own)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"ignore_class": self.ignore_class, "own": vars(self.own) | {"make": None}}
+
+    def with_argument(self, given: Any) -> Self:
+        own = replace(self.own, make=given.make_distribution) if isinstance(given, Custom) else None
+        if own is None or not own.is_same_function():
+            raise ValueError(
+                "The posterior was fitted with a `Custom` likelihood, and this is another. Pass "
+                "the same function as at `fit`."
+            )
+        return replace(self, own=own)
+
+    @property
+    def whole(self) -> bool:
+        return bool(self.own.whole)
+
+    @property
+    def num_draws(self) -> int:
+        return DRAWS
+
+    def why_unsuited(self, width: int, classes_last: bool) -> str | None:
+        many = f"it has over {_MOST_UNITS} units. Reshape it to fewer units at more positions"
+        return many if width > _MOST_UNITS else None
+
+    def for_outputs(self, name: str, outputs: Array, width: int) -> Self:
+        own = OwnDistribution.of(self.own.make, name, outputs, width)
+        if not np.all(own.is_valid(tf.constant(outputs.reshape(-1, width), own.dtype))):
+            raise ValueError(f"The output {name!r} gives NaN probabilities. {self.domain}")
+        return replace(self, own=own)
+
+    def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
+        labels = self.own.width
+        return super().targets(y, shape if labels == width else (*shape[:-1], labels), labels)
+
+    def loss(self, f: Tensor, y: Tensor) -> Tensor:
+        shape = tf.concat([tf.shape(f)[:-1], [self.own.width]], 0)
+        return -tf.reshape(self.own.log_prob(_rows(f), _rows(tf.broadcast_to(y, shape))), shape)
+
+    def score(self, f: Tensor, y: Tensor) -> Tensor:
+        return tf.reshape(self.own.score(_rows(f), _rows(y)), tf.shape(f))
+
+    def root(self, f: Tensor, z: Tensor) -> Tensor:
+        return tf.einsum("btkr,...btr->...btk", self._root(f), z)
+
+    def root_transposed(self, f: Tensor, v: Tensor) -> Tensor:
+        return tf.einsum("btkr,...btk->...btr", self._root(f), v)
+
+    def diagonal(self, f: Tensor) -> Tensor:
+        return tf.reduce_sum(tf.square(self._root(f)), -1)
+
+    def _root(self, f: Tensor) -> Tensor:
+        root = tf.cast(_square(self.own.fisher_root(tf.stop_gradient(_rows(f)))), f.dtype)
+        root = tf.reshape(root, tf.concat([tf.shape(f), f.shape[-1:]], 0))
+        return tf.ensure_shape(root, [*f.shape, f.shape[-1]])
+
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+        factor = tf.cast(_square(root), tf.float64) * calibration.spread
+        flat = [tf.shape(mean)[0], tf.shape(mean)[1], mean.shape[-1] ** 2]
+        found = {"centre": mean, "factor": tf.reshape(factor, flat)}
+        middle = self.own.moments(tf.cast(_rows(mean), tf.float64))[0]
+
+        def moments(f: Tensor, _: Tensor) -> Tensor:
+            means, variances = self.own.moments(f)
+            moved = means - tf.tile(middle, [tf.shape(f)[0] // tf.shape(middle)[0], 1])
+            return tf.concat([moved, tf.square(moved), variances], -1)
+
+        shape = [*flat[:2], self.own.width]
+        shift, square, aleatoric = tf.split(self._average(found, moments, middle), 3, -1)
+        epistemic = tf.nn.relu(square - tf.square(shift))
+        more = {"prediction": middle + shift, "aleatoric": aleatoric, "epistemic": epistemic}
+        more["stddev"] = tf.sqrt(aleatoric + epistemic)
+        return found | {name: tf.reshape(each, shape) for name, each in more.items()}
+
+    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        shares = self.own.width if self.own.joint else 1
+        found = self._average(parameters, lambda f, y: shares * self.own.log_prob(f, y), y, True)
+        return -tf.reshape(found, tf.shape(y)) / shares
+
+    def distribution(self, parameters: dict[str, Tensor]) -> Any:
+        each = Averaged(self, parameters)
+        return per_example(IndependentPrediction, each, parameters["mask"], self.ignore_class)
+
+    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        return self._tail("cdf", parameters, y, y > tf.cast(parameters["prediction"], y.dtype))
+
+    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        below = y < tf.cast(parameters["prediction"], y.dtype)
+        return self._tail("survival_function", parameters, y - float(self.whole), below)
+
+    def _tail(self, method: str, parameters: dict[str, Tensor], y: Tensor, full: Tensor) -> Tensor:
+        """Outside its support a distribution may give NaN. The tail is then 1 where `full`."""
+        if "cdf" not in self.own.methods:
+            raise ValueError(
+                "Intervals, quantiles and their scores need a `cdf` for each label, and the "
+                "distribution of `Custom` has none. Use samples from `predict_distribution`."
+            )
+        found = self._average(parameters, functools.partial(self.own.call, method), y)
+        found = tf.reshape(found, tf.shape(y))
+        return tf.where(tf.math.is_nan(found), tf.cast(full, found.dtype), found)
+
+    def outputs_at(self, parameters: dict[str, Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
+        """f as (Q, n, K) at standard normal points, (Q, n or 1, K), and where it is valid.
+
+        Where it is not, as for a negative rate, it is replaced by the mean.
+        """
+        units = len(self.own.sample[0])
+        centre = tf.reshape(tf.cast(parameters["centre"], tf.float64), [-1, units])
+        factor = tf.reshape(tf.cast(parameters["factor"], tf.float64), [-1, units, units])
+        f = centre + tf.linalg.matvec(factor, points)
+        valid = tf.reshape(self.own.is_valid(_rows(f)), [tf.shape(f)[0], -1, 1])
+        return tf.where(valid, f, centre), valid
+
+    def _average(
+        self,
+        parameters: dict[str, Tensor],
+        function: Callable[[Tensor, Tensor], Tensor],
+        y: Tensor,
+        logs: bool = False,
+    ) -> Tensor:
+        """Of `function(f, y)` over the valid f, as (n, any). With `logs`, of its exponential."""
+        points, weights = _rule(len(self.own.sample[0]))
+        y = tf.reshape(tf.cast(y, tf.float64), [-1, self.own.width])
+        many = y.shape[0] * points.shape[1] if tf.executing_eagerly() else 1
+        step, mass = max(_MOST_NUMBERS // many, 1), 0.0
+        sums: list[Tensor] = []
+        for start in range(0, len(points), step):
+            f, valid = self.outputs_at(parameters, points[start : start + step, None])
+            share = weights[start : start + step, None, None] * tf.cast(valid, tf.float64)
+            values = function(_rows(f), tf.tile(y, [len(points[start : start + step]), 1]))
+            values = tf.reshape(values, [tf.shape(f)[0], -1, values.shape[-1]])
+            mass += tf.reduce_sum(share, 0)
+            if logs:
+                sums = [
+                    tf.reduce_logsumexp(tf.concat([*sums, values + tf.math.log(share)], 0), 0, True)
+                ]
+            else:
+                sums = [sum(sums) + tf.reduce_sum(tf.math.multiply_no_nan(values, share), 0, True)]
+        return sums[0][0] - tf.math.log(mass) if logs else sums[0][0] / mass
+
+
+class Averaged(tfp.distributions.Distribution):
+    """The distribution of each label, averaged over the posterior of the outputs."""
+
+    def __init__(self, likelihood: FromDistribution, found: dict[str, Tensor]) -> None:
+        self._likelihood, self._found = likelihood, found
+        given = {"likelihood": likelihood, "found": found}
+        super().__init__(found["prediction"].dtype, tfd.NOT_REPARAMETERIZED, False, True, given)
+
+    def _batch_shape(self) -> tf.TensorShape:
+        return self._mean().shape
+
+    def _batch_shape_tensor(self) -> Tensor:
+        return tf.shape(self._mean())
+
+    def _event_shape(self) -> tf.TensorShape:
+        return tf.TensorShape([])
+
+    def _event_shape_tensor(self) -> Tensor:
+        return tf.zeros([0], tf.int32)
+
+    def _mean(self) -> Tensor:
+        return self._found["prediction"]
+
+    def _stddev(self) -> Tensor:
+        return self._found["stddev"]
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        return -self._for_each(self._likelihood.predictive_loss, value)
+
+    def _cdf(self, value: Tensor) -> Tensor:
+        return self._for_each(self._likelihood.at_most, value)
+
+    def _for_each(self, function: Callable[..., Tensor], value: Tensor) -> Tensor:
+        """Over any axes of samples."""
+        shape = tf.broadcast_dynamic_shape(tf.shape(value), self._batch_shape_tensor())
+        values = tf.broadcast_to(tf.cast(value, tf.float64), shape)
+        values = tf.reshape(values, tf.concat([[-1], self._batch_shape_tensor()], 0))
+        found = tf.map_fn(functools.partial(function, self._found), values)
+        return tf.cast(tf.reshape(found, shape), self.dtype)
+
+    def _sample_n(self, n: Tensor, seed: Any = None) -> Tensor:
+        own, (first, second) = self._likelihood.own, tfp.random.split_seed(seed)
+        shape = [n, tf.size(self._mean()) // own.width, len(own.sample[0])]
+        points = tf.random.stateless_normal(shape, first, dtype=tf.float64)
+        labels = own.draw(_rows(self._likelihood.outputs_at(self._found, points)[0]), second)
+        return tf.cast(
+            tf.reshape(labels, tf.concat([[n], self._batch_shape_tensor()], 0)), self.dtype
+        )
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tf.reshape(tensor, [-1, tensor.shape[-1]])
+
+
+def _square(root: Tensor) -> Tensor:
+    """A root of the same matrix with as many columns as rows."""
+    root = narrow_root(root)
+    return tf.pad(root, [[0, 0]] * (root.shape.rank - 1) + [[0, root.shape[-2] - root.shape[-1]]])
+
+
+def _rule(dimensions: int) -> tuple[Array, Array]:
+    """Points and weights for the mean under a standard normal."""
+    if dimensions == 1:
+        return _GRID[:, None], scipy.special.softmax(-(_GRID**2) / 2)
+    return even_draws(dimensions, DRAWS).T, np.full(DRAWS, 1 / DRAWS)

@@ -1,0 +1,1 @@
+"""The noise of a regression: its scale, how that varies, and its correlation."""

@@ -1,0 +1,34 @@
+"""What a posterior keeps of one head's noise, besides the numbers in its `Calibration`."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.types import Array
+from keras_ctk._posterior.noise.varying import Varying
+
+
+class Noise(NamedTuple):
+    """The default is a constant noise of unknown correlation.
+
+    Attributes:
+        varying: A factor on σ for each input.
+        correlation: Between an example's outputs.
+        pooled: Whether the report gives one σ for all the columns, as it does without tuning.
+    """
+
+    varying: Varying | None = None
+    correlation: Array | None = None
+    pooled: bool = False
+
+    def to_arrays(self) -> dict[str, Array]:
+        arrays = {"pooled": np.array(self.pooled), "correlation": self.correlation}
+        arrays |= self.varying._asdict() if self.varying else {}
+        return {name: each for name, each in arrays.items() if each is not None}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Array]) -> "Noise":
+        parts = [tf.constant(arrays[name]) for name in Varying._fields if name in arrays]
+        varying = Varying(*parts) if parts else None
+        return cls(varying, arrays.get("correlation"), bool(arrays.get("pooled")))

@@ -1,0 +1,1 @@
+"""Tuning the scales and the calibration on validation data."""

@@ -1,0 +1,60 @@
+"""The validation data's outputs and their roots, kept so that tuning needs the network once."""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.types import Array
+from keras_ctk._curvature.ggn import Settings
+from keras_ctk._curvature.labelling import Labeller
+from keras_ctk._data.batch import Batch, Reservoir, join
+from keras_ctk._data.examples import Examples
+from keras_ctk._data.monitor import Monitor
+from keras_ctk._likelihoods.classes import narrow_root
+from keras_ctk._posterior.noise.correlation import ResidualVectors
+from keras_ctk._posterior.predictor import Predictor
+
+_MOST_ROWS = 2**15
+"""A random sample of so many labels is plenty for a few parameters."""
+
+
+def record(
+    predictor: Predictor, validation: Examples, settings: Settings, monitor: Monitor
+) -> tuple[list[Batch], list[ResidualVectors]]:
+    """Each head's labelled positions, whose `x` is the mean, the tuning root and a factor on σ."""
+    labeller, rng = Labeller(predictor.linear, predictor.likelihoods), np.random.default_rng(0)
+    kept: dict[int, Reservoir] = {}
+    vectors = [ResidualVectors(each, settings.memory_budget) for each in predictor.likelihoods]
+    monitor.begin_phase("Predicting the validation data")
+    results = predictor.stream("tuning", validation, settings.batch_size)
+    for batch, answer in monitor.track(results, validation.count):
+        labelled = labeller(batch)
+        for n, (y, found) in enumerate(zip(labelled.y, answer, strict=True)):
+            mean, mask = (found[name].reshape(*y.shape[:2], -1) for name in ("mean", "mask"))
+            vectors[n].add(mean, y, labelled.weight[n] * mask)
+            weight = (labelled.weight[n] * mask).reshape(-1)
+            factors = found.get("factors", np.ones(len(weight))).astype(float)
+            mean, y, factors = (each.reshape(len(weight), 1, -1) for each in (mean, y, factors))
+            root = found["root"].reshape(*mean.shape, -1)
+            most = min(
+                int(settings.memory_budget / 8 / len(answer) / root[0].nbytes) + 1, _MOST_ROWS
+            )
+            priority = (1 - rng.random(len(weight))) * (weight > 0)
+            rows = Batch((mean, root, factors), y, weight)
+            kept.setdefault(n, Reservoir(most)).offer(rows, priority)
+    if not all(reservoir.batches() for reservoir in kept.values()):
+        raise ValueError(
+            "No label of the validation data counts: for an output of the model, every one is "
+            "masked, ignored or has weight 0."
+        )
+    return [join(reservoir.batches()) for reservoir in kept.values()], vectors
+
+
+def narrowed(root: Array, scales: Array | None) -> Array:
+    """With its columns multiplied by any `scales`, and then no more of them than it has rows."""
+    if scales is not None and root.shape[-2] == 1:  # The usual regression, in one pass over it.
+        return np.asarray(np.sqrt(np.einsum("btkr,btkr,r->btk", root, root, scales**2))[..., None])
+    return np.asarray(narrow_root(tf.constant(root if scales is None else root * scales)))
+
+
+def without_factors(rows: Batch) -> Batch:
+    return rows._replace(x=(*rows.x[:2], np.ones_like(rows.x[2])))
