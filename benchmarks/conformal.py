@@ -10,14 +10,12 @@ import warnings
 from pathlib import Path
 
 import images
-import keras
 import numpy as np
 import uci
 from mapie.classification import SplitConformalClassifier
 from mapie.regression import SplitConformalRegressor
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from timing import compared, timed
-from uci_training import forward, train
 
 import keras_ctk as ctk
 from keras_ctk._decisions.scores import confidence
@@ -83,7 +81,6 @@ def one_split(model, split, calibration, standard):
 def regression(folder, name):
     """A fifth of the training rows is calibration data. Of the fifths, the worst mean is kept."""
     units, row = 100 if name == "protein" else 50, {}
-    model = None
     for kind in ("standard", "gap"):
         splits = list(
             itertools.islice(uci.splits(folder, name, kind), SPLITS if kind == "standard" else 3)
@@ -93,17 +90,11 @@ def regression(folder, name):
             cut = len(split.train[0]) // 5
             held_out.append([each[:cut] for each in split.train])
             split.train = [each[cut:] for each in split.train]
-        jobs = [(*split.train, decay, 0) for split in splits for decay in uci.DECAYS]
-        networks, results = uci.grouped(train(jobs, units, 0), len(uci.DECAYS)), []
-        stack = keras.layers.Dense(units, "relu"), keras.layers.Dense(1)
-        model = model or keras.Sequential([keras.Input(splits[0].train[0].shape[1:]), *stack])
-        for split, calibration, candidates in zip(splits, held_out, networks, strict=True):
-            x, y = split.held
-            best = min(candidates, key=lambda w, x=x, y=y: np.mean((forward(w, x) - y) ** 2))
-            model.set_weights(
-                [w.reshape(v.shape) for w, v in zip(best, model.weights, strict=True)]
-            )
-            results.append(one_split(model, split, calibration, kind == "standard"))
+        networks = uci.with_networks(splits, units, images.work("conformal") / f"{name}_{kind}.npz")
+        results = [
+            one_split(model, split, calibration, kind == "standard")
+            for (split, model), calibration in zip(networks, held_out, strict=True)
+        ]
         for key in results[0]:
             row[f"{kind}, {key}"] = round(float(np.mean([r[key] for r in results], 0).min()), 4)
     return row

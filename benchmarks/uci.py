@@ -6,11 +6,13 @@ splits. A run resumes after the last set that it finished, and ends by printing 
 """
 
 import argparse
+import functools
 import json
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
+import images
 import keras
 import numpy as np
 import scipy.optimize
@@ -23,12 +25,13 @@ import keras_ctk as ctk
 RESULTS = Path(__file__).parent / "results" / "uci"
 SETS = ("boston", "concrete", "energy", "kin8nm", "naval", "power", "protein", "wine", "yacht")
 DECAYS, DROPOUT_RATES, MEMBERS, BASELINE_SPLITS = (1e-6, 1e-4, 1e-3, 1e-2), (0.01, 0.05, 0.1), 5, 3
-WRAPPERS = {
-    "CL": (ctk.ConnectivityLaplace, False),
-    "CL, tuned": (ctk.ConnectivityLaplace, True),
-    "LL, tuned": (ctk.LinearizedLaplace, True),
+# Each method's wrapper, its options, and whether it gets the validation data.
+METHODS = {
+    "CL, no validation data": (ctk.ConnectivityLaplace, {}, False),
+    "CL": (ctk.ConnectivityLaplace, {}, True),
+    "CL, t": (ctk.ConnectivityLaplace, {"likelihood": "student_t"}, True),
+    "LL": (ctk.LinearizedLaplace, {}, True),
 }
-METHODS = {"standard": list(WRAPPERS), "gap": ["CL", "LL, tuned"]}
 
 
 def splits(folder, name, kind):
@@ -76,32 +79,47 @@ def grouped(items, size):
     return [items[i : i + size] for i in range(0, len(items), size)]
 
 
-def run(all_splits, units, methods, found):
-    """Add to `found`, for each method that it lacks, (NLL, coverage) on each split."""
-    missing = {method: WRAPPERS[method] for method in methods if method not in found}
-
-    def note(method, split, nll, coverage):
-        found.setdefault(method, []).append(
-            [round(nll + np.log(split.unit), 4), round(coverage, 4)]
-        )
-
-    stack = keras.layers.Dense(units, "relu"), keras.layers.Dense(1)
-    model = keras.Sequential([keras.Input(all_splits[0].train[0].shape[1:]), *stack])
-    jobs = [(*split.train, decay, 0) for split in all_splits for decay in DECAYS]
-    for split, candidates in zip(
-        all_splits, grouped(train(jobs, units, 0), len(DECAYS)), strict=True
-    ):
+def with_networks(all_splits, units, path):
+    """Yields each split with a model that has its best network's weights. `path` keeps them."""
+    if not path.exists():
+        jobs = [(*split.train, decay, 0) for split in all_splits for decay in DECAYS]
+        np.savez(path, *map(np.stack, zip(*train(jobs, units, 0), strict=True)))
+    networks = list(zip(*np.load(path).values(), strict=True))
+    model = _model(all_splits[0].train[0].shape[1], units)
+    for split, candidates in zip(all_splits, grouped(networks, len(DECAYS)), strict=True):
         x, y = split.held
         best = np.argmin([np.mean((forward(weights, x) - y) ** 2) for weights in candidates])
         split.decay, split.weights = DECAYS[best], candidates[best]
         model.set_weights(
             [w.reshape(v.shape) for w, v in zip(split.weights, model.weights, strict=True)]
         )
-        for method, (wrapper, tuned) in missing.items():
-            bayes = wrapper(model, likelihood="gaussian", method="exact", jit_compile=False)
+        yield split, model
+
+
+@functools.cache
+def _model(inputs, units):
+    stack = keras.layers.Dense(units, "relu"), keras.layers.Dense(1)
+    return keras.Sequential([keras.Input((inputs,)), *stack])
+
+
+def run(all_splits, units, path, found):
+    """Add to `found`, for each method that it lacks, the test NLL and coverage on each split.
+
+    Those of our methods are followed by the validation NLL.
+    """
+    missing = {name: method for name, method in METHODS.items() if name not in found}
+
+    def note(method, split, nll, *more):
+        found.setdefault(method, []).append(np.round([nll + np.log(split.unit), *more], 4).tolist())
+
+    for split, model in with_networks(all_splits, units, path):
+        for method, (wrapper, options, tuned) in missing.items():
+            options = {"likelihood": "gaussian", "method": "exact", "jit_compile": False} | options
+            bayes = wrapper(model, **options)
             bayes.compile(metrics=[ctk.metrics.IntervalCoverage()])
             bayes.fit(*split.train, validation_data=split.held if tuned else None, verbose=0)
-            note(method, split, *bayes.evaluate(*split.test, verbose=0))
+            held = bayes.evaluate(*split.held, verbose=0)[0]
+            note(method, split, *bayes.evaluate(*split.test, verbose=0), held)
 
     if "Ensemble" in found:
         return found
@@ -119,11 +137,17 @@ def print_table(kind):
     def cell(values):
         return f"{np.mean(values):.2f} ± {scipy.stats.sem(values):.2f}"
 
-    header = ["Set", *METHODS[kind], "CL, 3 splits", "Ensemble", "MC dropout"]
+    header = ["Set", *METHODS, "CL, t where preferred", "CL, 3 splits", "Ensemble", "MC dropout"]
     print(f"\n{kind}\n| {' | '.join(header)} |\n|{' --- |' * len(header)}")
     for path in sorted(RESULTS.glob(f"*_{kind}.json")):
         found = {method: np.array(rows) for method, rows in json.loads(path.read_text()).items()}
-        cells = [f"{cell(found[m][:, 0])} ({found[m][:, 1].mean():.1%})" for m in METHODS[kind]]
+        if not set(METHODS) <= set(found):
+            continue
+        preferred = np.where(
+            found["CL, t"][:, 2:] < found["CL"][:, 2:], found["CL, t"], found["CL"]
+        )
+        ours = [*map(found.get, METHODS), preferred]
+        cells = [f"{cell(rows[:, 0])} ({rows[:, 1].mean():.1%})" for rows in ours]
         cells += [cell(found[m][:BASELINE_SPLITS, 0]) for m in ("CL", "Ensemble", "MC dropout")]
         print(f"| {path.stem.split('_')[0]} | {' | '.join(cells)} |")
 
@@ -139,9 +163,10 @@ def main():
         for name in args.sets:
             path = RESULTS / f"{name}_{kind}.json"
             found = json.loads(path.read_text()) if path.exists() else {}
-            if not set(METHODS[kind]) <= set(found):
+            if not set(METHODS) <= set(found):
                 each, units = list(splits(args.data, name, kind)), 100 if name == "protein" else 50
-                path.write_text(json.dumps(run(each, units, METHODS[kind], found)) + "\n")
+                found = run(each, units, images.work("uci") / f"{path.stem}.npz", found)
+                path.write_text(json.dumps(found) + "\n")
         print_table(kind)
 
 

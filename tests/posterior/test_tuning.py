@@ -35,7 +35,7 @@ def test_exact_regression_is_the_widest_posterior_of_the_oracle_that_is_not_reje
     limit = best.mean() + scipy.stats.sem(best)
     assert bayes.evaluate(x, y, verbose=0) < limit
     widest = max(alpha for (alpha, _), each in losses.items() if each.mean() <= limit)
-    assert report.prior_scale == pytest.approx(min(widest, 10), rel=0.3)
+    assert report.prior_scale == pytest.approx(min(widest, 20), rel=0.3)
 
 
 @pytest.mark.parametrize(

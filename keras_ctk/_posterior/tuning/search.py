@@ -28,7 +28,7 @@ from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.prior import Prior
 from keras_ctk._posterior.tuning.calibration import LOG_LIMIT, CalibrationFit, HeadTuner
 from keras_ctk._posterior.tuning.recording import narrowed, record, without_factors
-from keras_ctk._posterior.tuning.widening import noise_margin, widest_prior, widest_spread
+from keras_ctk._posterior.tuning.widening import widest_prior, widest_spread
 
 _USUAL_EVALUATIONS = 50
 _FEWEST_FOR_CORRELATION = 100
@@ -121,14 +121,11 @@ def tune(
         logs = widest_prior(loss_at, logs, bool(searched[1]), float(np.linalg.norm(errors)))
         fits = fits_at(logs)
     calibrations = []
-    for head, (rows, fit), names, auto in zip(heads, fits, free, auto_noise, strict=True):
-        if head.likelihood.classifies:
+    for n, (head, (rows, fit), names) in enumerate(zip(heads, fits, free, strict=True)):
+        if "spread" in names and not head.likelihood.classifies:
+            calibrations.append(widest_spread(head, rows, fit, starts[n], names))
+        else:
             calibrations.append(head.with_bias(rows, fit, names).calibration)
-            continue
-        found = widest_spread(head, rows, fit, names) if "spread" in names else fit.calibration
-        margin = noise_margin(rows) if auto else 1.0
-        calibrations.append(found._replace(noise=found.noise * margin))
-        logs[1] += np.log(margin) * searched[1]
     covariance = predictor.covariance.rescaled(*np.exp(logs))
     tuned = replace(predictor, covariance=covariance, calibrations=calibrations, noises=noises)
     # Only connectivity has a natural scale to compare with.

@@ -11,12 +11,12 @@ import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
-from keras_ctk._base.types import Array
+from keras_ctk._base.types import Array, Tensor
 from keras_ctk._data.batch import Batch
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._posterior.tuning.calibration import REJECTING, CalibrationFit, HeadTuner
 
-_WIDEST = math.log(10)
+_WIDEST = math.log(20)
 _NARROWEST = math.log(0.01)
 _HALVINGS = 4
 
@@ -24,48 +24,55 @@ _HALVINGS = 4
 def widest_prior(
     loss: Callable[[Array], float], best: Array, with_noise: bool, stderr: float
 ) -> Array:
-    """Log-factors on α and σ: the largest α whose loss is within a standard error of the best's."""
-    found = {best[0]: best[1]}
+    """Log-factors on α and σ: the largest α whose loss is within a standard error of the best's.
 
-    def loss_at(log: float) -> float:
-        found[log] = best[1]
-        if with_noise:
-            found[log] = scipy.optimize.minimize_scalar(
-                lambda noise: loss(np.array([log, noise])),
-                bounds=(best[1] - 1, best[1] + 0.5),
+    `with_noise` first moves to at least the untuned α and σ, if that is within it too.
+    """
+    limit = loss(best) + stderr
+    if with_noise:
+        prior, noise = max(best[0], 0.0), best[1]
+        if best[0] < 0:
+            noise = scipy.optimize.minimize_scalar(
+                lambda log: loss(np.array([0, log])),
+                bounds=(noise - 1, noise + 0.1),
                 options={"xatol": 0.01},
             ).x
-        return loss(np.array([log, found[log]]))
-
-    log = _widest(loss_at, best[0], loss(best) + stderr)
-    return np.array([log, found[log]])
+        trials = np.array([[prior, max(noise, 0)], [prior, noise]])
+        best = next((each for each in trials if loss(each) <= limit), best)
+    return np.array([_widest(lambda log: loss(np.array([log, best[1]])), best[0], limit), best[1]])
 
 
 def widest_spread(
-    head: HeadTuner, rows: Batch, best: CalibrationFit, names: list[str]
+    head: HeadTuner, rows: Batch, best: CalibrationFit, default: Calibration, names: list[str]
 ) -> Calibration:
-    """The samples' own spread of 1, unless that costs a standard error, and then a little more.
+    """At least the untuned σ and spread, unless that costs a standard error, and then wider.
 
-    Unlike a wider prior, a wider spread also widens intervals near the data, so it gets only as far
-    as a likelihood-ratio test allows.
+    A large spread can stand in for σ, and the best fit to few labels then has no noise at all.
+    Unlike a wider prior it also widens intervals near the data, so beyond 1 it gets only as far as
+    a likelihood-ratio test allows.
     """
-    others, start = [name for name in names if name != "spread"], best.calibration
-    fits = {(log := math.log(np.min(start.spread))): best}
+    limit = best.loss + head.standard_error(rows, best.calibration)
 
-    def loss_at(log: float) -> float:
-        wider = start._replace(spread=tf.maximum(start.spread, math.exp(log)))
-        fits[log] = head.best(rows, wider, others)
-        return fits[log].loss
+    def at_least(fit: CalibrationFit, name: str, least: Tensor, free: list[str]) -> CalibrationFit:
+        raised = {name: tf.maximum(getattr(fit.calibration, name), least)}
+        return head.best(rows, fit.calibration._replace(**raised), free)
 
-    if log < 0 and loss_at(0.0) <= best.loss + head.standard_error(rows, start):
-        log = 0.0
-    return fits[_widest(loss_at, log, fits[log].loss + REJECTING * rows.weight.mean())].calibration
+    if "noise" in names and np.any(best.calibration.noise < default.noise):
+        start = best._replace(calibration=best.calibration._replace(spread=default.spread))
+        raised = at_least(start, "noise", default.noise, ["spread"])
+        best = raised if raised.loss <= limit else best
+    if np.min(best.calibration.spread) < 1:
+        raised = at_least(best, "spread", default.spread, [])
+        best = raised if raised.loss <= limit else best
 
+    def wider(log: float) -> CalibrationFit:
+        return at_least(best, "spread", np.exp(log), [])
 
-def noise_margin(rows: Batch) -> float:
-    """A factor on σ that raises σ² by its standard error. Too small a σ is the worse mistake."""
-    count = rows.weight.sum(dtype=float) ** 2 / np.sum(rows.weight**2, dtype=float)
-    return float(1 + (2 / count) ** 0.5) ** 0.5
+    least, limit = (
+        np.log(np.min(best.calibration.spread)),
+        best.loss + REJECTING * rows.weight.mean(),
+    )
+    return wider(_widest(lambda log: wider(log).loss, least, limit)).calibration
 
 
 def _widest(loss: Callable[[float], float], start: float, limit: float) -> float:
