@@ -60,10 +60,12 @@ nav:
       - tutorials/pretrained_backbone.md
       - tutorials/second_task.md
       - tutorials/automate.md
+      - tutorials/forecast.md
   - Guide:
       - choosing.md
       - sharpness.md
       - predictions.md
+      - noise.md
       - tuning.md
       - guarantees.md
       - metrics.md

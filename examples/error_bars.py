@@ -31,29 +31,37 @@ model.fit(x[train].repeat(epochs, 0), y[train].repeat(epochs), verbose=0)
 # --8<-- [end:train]
 
 # --8<-- [start:predict]
-held = x[validation], y[validation]
-cases = {
-    "Connectivity Laplace": (ctk.ConnectivityLaplace(model), None),
-    "Linearized Laplace": (ctk.LinearizedLaplace(model), None),
-    "Connectivity Laplace, tuned": (ctk.ConnectivityLaplace(model), held),
-}
-figure, panels = plt.subplots(1, 3, figsize=(10, 3.2), sharey=True, layout="constrained")
-for (title, (bayes, validation_data)), ax in zip(cases.items(), panels, strict=True):
-    bayes.fit(x[train], y[train], validation_data=validation_data, verbose=0)
-    print(f"{title}: prior scale {bayes.report.prior_scale:.2f}")
-    for name, rows in (("near the data", test), ("in the gap", gap)):
-        lower, upper = (end[:, 0] for end in bayes.predict_interval(x[rows], coverage=0.95))
-        covered = np.mean((lower <= y[rows]) & (y[rows] <= upper))
-        parts = bayes.uncertainty(x[rows])
-        print(
-            f"  {name}: {200 * np.mean(upper - lower):.0f} m wide, covers {covered:.0%}, "
-            f"{np.mean(parts.epistemic / parts.total):.0%} epistemic"
-        )
-    ctk.plots.intervals(bayes, x, y, ax=ax)
-    # --8<-- [end:predict]
-    ax.axvspan(-0.5, 0.5, color="gray", alpha=0.12)
-    ax.set(title=title, xlabel="west to east", ylabel="(height − 500 m) / 200 m")
-    ax.label_outer()
+bayes = ctk.ConnectivityLaplace(model)
+bayes.fit(x[train], y[train], validation_data=(x[validation], y[validation]), verbose=0)
+print(f"Prior scale {bayes.report.prior_scale:.1f}, {bayes.report.noise} noise")
 
-panels[0].set_ylim(-2.5, 4)
+mean = model.predict(x, verbose=0)[:, 0]
+reach = 1.96 * np.sqrt(np.mean((y - mean)[validation] ** 2))
+bands = {
+    "The network ± its validation error": (mean - reach, mean + reach),
+    "Connectivity Laplace": [end[:, 0] for end in bayes.predict_interval(x, coverage=0.95)],
+}
+for title, (lower, upper) in bands.items():
+    print(title)
+    for name, rows in (("near the data", test), ("in the gap", gap)):
+        width, covered = 200 * (upper - lower)[rows], ((lower <= y) & (y <= upper))[rows]
+        print(f"  {name}: {width.mean():.0f} m wide, covers {covered.mean():.0%}")
+
+parts = bayes.uncertainty(x)
+share = (parts.epistemic / parts.total)[:, 0]
+print(f"Epistemic: {share[test].mean():.0%} near the data, {share[gap].mean():.0%} in the gap")
+# --8<-- [end:predict]
+
+figure, panels = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
+for (title, (lower, upper)), ax in zip(bands.items(), panels, strict=True):
+    along, missed = x[:, 0], gap & ((y < lower) | (y > upper))
+    ax.axvspan(-0.5, 0.5, color="gray", alpha=0.1, linewidth=0)
+    ax.fill_between(along, 500 + 200 * lower, 500 + 200 * upper, alpha=0.3, label="95% interval")
+    ax.plot(along, 500 + 200 * mean, label="the network")
+    ax.scatter(along[train], metres[train], 5, "black", label="training data")
+    ax.scatter(along[gap], metres[gap], 5, "tab:green", label="unseen, covered")
+    ax.scatter(along[missed], metres[missed], 7, "tab:red", label="unseen, missed")
+    ax.set(title=title, xlabel="west to east", ylabel="height, m", xlim=(-2, 2), xticks=[])
+    ax.label_outer()
+panels[0].legend(fontsize="small", loc="upper right")
 figure.savefig(args.figure, dpi=100)

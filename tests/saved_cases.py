@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import problems
 import tensorflow as tf
+import tensorflow_probability as tfp
 from keras import layers
 
 import keras_ctk as ctk
@@ -75,6 +76,26 @@ def kronecker():
     return bayes
 
 
+def varying():
+    """Student's t with a varying σ and correlated outputs, beside overdispersed counts."""
+    inputs = keras.Input((3,))
+    hidden = layers.Dense(4, "tanh")(inputs)
+    model = keras.Model(inputs, [layers.Dense(2)(hidden), layers.Dense(1, "softplus")(hidden)])
+    options = {"likelihood": ["student_t", "negative_binomial"], "noise_scale": ["varying", "auto"]}
+    bayes = ctk.ConnectivityLaplace(model, **options, **GRAPH)
+    return problems.fit(bayes, X, [np.c_[Y, Y * X[:, 0]], LABELS**3])
+
+
+@keras.saving.register_keras_serializable("tests")
+def laplace(outputs):
+    return tfp.distributions.Laplace(outputs, 0.5)
+
+
+def custom():
+    model, likelihood = problems.mlp(3, layers.Dense(1)), ctk.likelihoods.Custom(laplace)
+    return problems.fit(ctk.ConnectivityLaplace(model, likelihood=likelihood, **GRAPH), X, Y)
+
+
 def weight_decay():
     first, last = (
         layers.Dense(n, kernel_regularizer=keras.regularizers.L2(n / 99)) for n in (3, 1)
@@ -109,8 +130,9 @@ def ewc():
 
 CASES = {
     f.__name__: f
-    for f in (exact, rto, low_rank, diagonal, kronecker, weight_decay, as_layer, connectivity, ewc)
+    for f in (exact, rto, low_rank, diagonal, weight_decay, as_layer, connectivity, ewc)
 }
+CASES |= {f.__name__: f for f in (kronecker, varying, custom)}  # From format 2 on.
 
 
 def answers(name, model):
@@ -123,6 +145,10 @@ def answers(name, model):
         found.append(model.evaluate(X[:5], LABELS[:5], verbose=0))
     if name == "kronecker":
         found += [model.predict_set(x, 0.5), model.report.num_conformal]
+    if name in ("varying", "custom"):
+        found.append(model.predict_interval(x, 0.8))
+    if name == "varying":
+        found.append(model.predict_distribution(x, "outputs")[0].scale.to_dense())
     if name == "weight_decay":
         found.append(model.log_marginal_likelihood())
     if name == "ewc":

@@ -87,8 +87,15 @@ def test_watch_sharpness(run, local_set, tmp_path):
 
 def test_error_bars(run):
     _, printed = run("error_bars")
-    near, gap = map(int, re.findall(r"(\d+) m wide", printed)[:2])
+    near, gap = map(int, re.findall(r"(\d+) m wide", printed)[2:])
     assert gap > near
+
+
+def test_forecast(run):
+    found, _ = run("forecast")
+    (day_low, day_high), (week_low, week_high) = found["bands"].values()
+    assert np.mean(week_high - week_low) > np.mean(day_high - day_low)
+    assert np.all(found["reaches"]["correlated days"] > found["reaches"]["independent days"])
 
 
 def test_calibrate(run, local_set):

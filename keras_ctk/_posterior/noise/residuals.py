@@ -123,9 +123,11 @@ def candidates(
             yield Candidate(noise, constant)
             continue
         (f, features), forced = rows.x, curvature.settings.noise_rules[n] == "varying"
+        errors = 2 if validated else 3
         telling = validated or scales.freedom[n] > (1 - _MOST_FITTED) * curvature.totals.labels[n]
         if not (
-            forced or (telling and beats_constant(features, rows.y - f, rows.weight, rows.extra))
+            forced
+            or (telling and beats_constant(features, rows.y - f, rows.weight, rows.extra, errors))
         ):
             yield Candidate(noise, constant)
             continue

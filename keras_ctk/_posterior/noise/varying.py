@@ -52,8 +52,10 @@ def fit_varying(features: Array, residuals: Array, weight: Array) -> Varying:
     return Varying(*map(tf.constant, (ends, coefficients, np.stack([least, most]), offset)))
 
 
-def beats_constant(features: Array, residuals: Array, weight: Array, example: Array) -> bool:
-    """Whether, on examples that it was not fitted to, it gains two standard errors."""
+def beats_constant(
+    features: Array, residuals: Array, weight: Array, example: Array, errors: int
+) -> bool:
+    """Whether on examples that it was not fitted to it gains so many standard errors."""
     example = np.unique(example, return_inverse=True)[1]
     if example.max() < 10 * _FOLDS:
         return False
@@ -70,7 +72,7 @@ def beats_constant(features: Array, residuals: Array, weight: Array, example: Ar
             scale = share @ (squares * (_DEGREES + 1) / (_DEGREES + squares / scale)) + 1e-300
         gains += sign * weight * _loss(squares / scale, np.log(scale * factor**2)).sum(1)
     sums = np.bincount(example, gains)
-    return bool(sums.sum() > 2 * sums.std() * np.sqrt(len(sums)))
+    return bool(sums.sum() > errors * sums.std() * np.sqrt(len(sums)))
 
 
 def _relative_squares(residuals: Array, share: Array) -> Array:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._data.batch import Batch
 from keras_ctk._likelihoods.base import Calibration
-from keras_ctk._posterior.tuning.calibration import REJECTING, CalibrationFit, HeadTuner
+from keras_ctk._posterior.tuning.calibration import CalibrationFit, HeadTuner
 
 _WIDEST = math.log(20)
 _NARROWEST = math.log(0.01)
@@ -48,8 +48,8 @@ def widest_spread(
     """At least the untuned σ and spread, unless that costs a standard error, and then wider.
 
     A large spread can stand in for σ, and the best fit to few labels then has no noise at all.
-    Unlike a wider prior it also widens intervals near the data, so beyond 1 it gets only as far as
-    a likelihood-ratio test allows.
+    Unlike a wider prior it also widens intervals near the data, so beyond 1 it grows only by its own
+    standard error, which costs half a nat.
     """
     limit = best.loss + head.standard_error(rows, best.calibration)
 
@@ -70,7 +70,7 @@ def widest_spread(
 
     least, limit = (
         np.log(np.min(best.calibration.spread)),
-        best.loss + REJECTING * rows.weight.mean(),
+        best.loss + rows.weight.mean() / 2,
     )
     return wider(_widest(lambda log: wider(log).loss, least, limit)).calibration
 
