@@ -342,3 +342,12 @@ def test_what_a_likelihood_cannot_do_is_said():
         bayes.predict_interval(NEW)
     with pytest.warns(ctk.ReliabilityWarning, match="robust loss.*student_t"):
         fitted(network(loss="mae"), FEW, heavy(FEW))
+
+
+def test_student_t_has_a_scale_for_each_column_or_the_one_given():
+    model, scales = network(units=2), np.array([0.1, 2.0])
+    y = model(X).numpy() + scales * np.random.default_rng(0).standard_t(3, (6000, 2))
+    bayes = fitted(model, X, y, likelihood="student_t")
+    np.testing.assert_allclose(bayes(NEW).distribution.scale[0], scales, rtol=0.05)
+    assert bayes.report.noise_shape == pytest.approx(3, rel=0.1)
+    assert fitted(model, X, y, likelihood="student_t", noise_scale=1.0).report.noise_scale == 1

@@ -39,7 +39,9 @@ def test_against_the_oracle(form):
     assert oracle.relative_error(bayes.predict_interval(x), want.interval(0.95)) < 1e-4
     loss = bayes.evaluate(x, y, verbose=0)
     assert loss == pytest.approx(-want.logpdf(y).sum(1).mean(), rel=1e-4)
-    assert problems.fit(bayes, x, y, validation_data=(x, y)).evaluate(x, y, verbose=0) < loss
+    tuned = problems.fit(bayes, x, y, validation_data=(x, y))
+    assert tuned.evaluate(x, y, verbose=0) < loss + scipy.stats.sem(want.logpdf(y).sum(1))
+    assert np.all(problems.variance(tuned, x) > variance)
 
     def energy(c):
         moved = f + jacobian @ c

@@ -125,6 +125,7 @@ def test_data_is_never_held_whole(options):
         lambda i: (tf.random.stateless_normal([100, 2000], [i, 0]), tf.zeros(100))
     )  # 305 MiB
     bayes = ctk.ConnectivityLaplace(model, method="rto", noise_scale=9.0, rank=50, num_samples=2)
+    problems.fit(bayes, data.take(6))  # Tracing is slow under `tracemalloc`.
     tracemalloc.start()
     try:
         problems.fit(bayes, data, **options)

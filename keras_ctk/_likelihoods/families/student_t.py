@@ -43,7 +43,7 @@ class StudentT(SquaredLoss, Symmetric):
         """Maximum likelihood: a search over ν, with the EM algorithm for σ."""
         squares, share = (y - f) ** 2, weight / weight.sum()
         least = 1e-12 * squares.mean() + 1e-60
-        variances = np.nan_to_num(noise**2, nan=share @ squares + least) * np.ones(y.shape[1])
+        variances = np.where(math.isnan(noise), share @ squares + least, noise**2)
 
         def loss(log_shape: float) -> float:
             df = self.reported_shape(math.exp(log_shape))

@@ -48,8 +48,8 @@ def widest_spread(
     """At least the untuned σ and spread, unless that costs a standard error, and then wider.
 
     A large spread can stand in for σ, and the best fit to few labels then has no noise at all.
-    Unlike a wider prior it also widens intervals near the data, so beyond 1 it grows only by its own
-    standard error, which costs half a nat.
+    Unlike a wider prior it also widens intervals near the data, so beyond 1 it grows only by its
+    own standard error, which costs half a nat.
     """
     limit = best.loss + head.standard_error(rows, best.calibration)
 
