@@ -33,7 +33,7 @@ class Network(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, x):
-        return self.model(x).numpy()[:, 0]
+        return self.model(x).numpy()[:, 0].astype(float)
 
 
 class Kept(ClassifierMixin, BaseEstimator):
@@ -56,7 +56,7 @@ def one_split(model, split, calibration, standard):
     """Under "fifths" it gives the coverage in five equal groups along each input."""
     x, y = split.test[0], split.test[1][:, 0]
     peer = SplitConformalRegressor(Network(model), LEVEL, prefit=True)
-    peer.conformalize(calibration[0], calibration[1][:, 0])
+    peer.conformalize(calibration[0], calibration[1][:, 0].astype(float))
     options = {"likelihood": "gaussian", "jit_compile": False}
     bayes = ctk.ConnectivityLaplace(model, method="exact", **options)
     bayes.fit(*split.train, validation_data=split.held, verbose=0)
@@ -96,7 +96,7 @@ def regression(folder, name):
             for (split, model), calibration in zip(networks, held_out, strict=True)
         ]
         for key in results[0]:
-            row[f"{kind}, {key}"] = round(float(np.mean([r[key] for r in results], 0).min()), 4)
+            row[f"{kind}, {key}"] = float(f"{np.mean([r[key] for r in results], 0).min():.4g}")
     return row
 
 
