@@ -28,7 +28,7 @@ def wide_head(rng):
 
 def long_lstm(rng):
     model = keras.Sequential([keras.Input((400, 1)), layers.LSTM(32), layers.Dense(3)])
-    return model, rng.normal(size=(512, 400, 1)), rng.integers(3, size=512), 8
+    return model, rng.normal(size=(32, 400, 1)), rng.integers(3, size=32), 8
 
 
 def attention(rng):
