@@ -12,6 +12,7 @@ from keras_ctk import (
 )
 from keras_ctk._base.warnings import ReliabilityWarning
 from keras_ctk._bounds.result import Bound
+from keras_ctk._callbacks.averaging import AveragingCallback
 from keras_ctk._callbacks.bound import BoundCallback
 from keras_ctk._callbacks.connectivity_sharpness import CSCallback
 from keras_ctk._continual.ewc import EWC
@@ -23,17 +24,20 @@ from keras_ctk._posterior.plan import Plan
 from keras_ctk._posterior.report import Report
 from keras_ctk._sharpness.connectivity import Sharpness, connectivity_sharpness
 from keras_ctk._wrappers.laplace import ConnectivityLaplace, LinearizedLaplace
+from keras_ctk._wrappers.mixture import Mixture
 from keras_ctk._wrappers.pac_bayes import pac_bayes_bound
 from keras_ctk._wrappers.predicting import Uncertainty
 
 __all__ = [
     "EWC",
+    "AveragingCallback",
     "Bound",
     "BoundCallback",
     "CSCallback",
     "ConnectivityLaplace",
     "Estimate",
     "LinearizedLaplace",
+    "Mixture",
     "Plan",
     "ReliabilityWarning",
     "Report",
@@ -54,3 +58,12 @@ __all__ = [
     "rescale",
     "sharpness",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`sklearn` is imported when it is first used, since scikit-learn is optional."""
+    if name != "sklearn":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import importlib
+
+    return importlib.import_module("keras_ctk.sklearn")

@@ -20,10 +20,10 @@ def case(request):
     zoo.get.cache_clear()  # TensorFlow slows down with every function that is kept.
 
 
-def fitted(case, **options):
+def fitted(case, validation=None, **options):
     noise = SIGMA if "gaussian" in case.likelihoods else "auto"
     bayes = ctk.ConnectivityLaplace(case.model, prior_scale=ALPHA, noise_scale=noise, **options)
-    bayes.fit(case.x, case.y, verbose=0)
+    bayes.fit(case.x, case.y, validation_data=validation, verbose=0)
     return bayes
 
 
@@ -41,6 +41,17 @@ def test_exact_posterior(case):
         assert oracle.relative_error(gaussian.mean(), f) < 1e-5
         want = oracle.output_covariance(jacobian, covariance)
         assert oracle.relative_error(gaussian.covariance(), want) < 1e-3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::keras_ctk.ReliabilityWarning")  # Of tuning on so few labels.
+def test_familiarity_and_selection(case):
+    """The validation data's own p-values are at least their ranks, and so are mostly large."""
+    bayes = fitted(case, method="kronecker", jit_compile=False, validation=(case.x, case.y))
+    p = bayes.familiarity(case.x)
+    assert p.shape == (len(tf.nest.flatten(case.x)[0]),)
+    assert np.median(p) > 0.5
+    assert len(set(bayes.select(case.x, 4))) == 4
 
 
 def test_rto_matches_a_dense_solve(case, monkeypatch, request):

@@ -40,6 +40,7 @@ before = settings()
 for stream in (sys.stdout, sys.stderr):
     print("ours next", file=stream, flush=True)
 import keras_ctk
+assert not {"torch", "grain", "keras_ctk.sklearn"} & set(sys.modules)
 assert settings() == before, [(a, b) for a, b in zip(before, settings()) if a != b]
 tf.config.threading.set_inter_op_parallelism_threads(3)  # Refused once TensorFlow has started.
 """
@@ -49,10 +50,11 @@ def test_the_reference_lists_exactly_the_public_names():
     listed = re.findall(
         r"^::: keras_ctk\.([\w.]+)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE
     )
-    modules = [name for name in ctk.__all__ if inspect.ismodule(getattr(ctk, name))]
+    public = [*ctk.__all__, "sklearn"]  # That one is imported only when it is used.
+    modules = [name for name in public if inspect.ismodule(getattr(ctk, name))]
     inner = [f"{m}.{name}" for m in modules for name in getattr(ctk, m).__all__]
-    assert sorted([*listed, *modules]) == sorted([*ctk.__all__, *inner])
-    assert sorted(name for name in vars(ctk) if not name.startswith("_")) == sorted(ctk.__all__)
+    assert sorted([*listed, *modules]) == sorted([*public, *inner])
+    assert sorted(name for name in vars(ctk) if not name.startswith("_")) == sorted(public)
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from keras_ctk._jacobian.routes import Point
 from keras_ctk._likelihoods.scores import hard
 from keras_ctk._network.call import half_precision
 from keras_ctk._network.network import arrange
-from keras_ctk._posterior.predictor import Predictor, Query
+from keras_ctk._posterior.predictor import Predictor, Query, scored
 
 _MOST_NUMBERS = 2**22
 
@@ -79,7 +79,7 @@ def expected_error(curvature: Curvature, predictor: Predictor) -> float:
     """The error of a draw, averaged as the metrics do over draws that all examples share."""
     sums = np.zeros(2)
     for batch, answer in _answers(curvature, predictor, "votes", curvature.settings.batch_size):
-        [found] = predictor.scored(curvature.labeller(batch), answer)
+        [found] = scored(predictor.likelihoods, curvature.labeller(batch), answer)
         votes = found.parameters["votes"]
         sums += errors.summed_errors(votes, found.y, found.weight, curvature.likelihoods[0].binary)
     return float(sums[0] / sums[1])

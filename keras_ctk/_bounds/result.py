@@ -1,13 +1,16 @@
 """What `pac_bayes_bound` returns."""
 
+import html
 import math
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
+from keras_ctk._base.results import Result
+
 
 @dataclass(frozen=True)
-class Bound:
+class Bound(Result):
     """A bound on the true error of one draw from `posterior`. It prints as a table.
 
     Attributes:
@@ -27,6 +30,9 @@ class Bound:
         guess_error: The error of always guessing the commonest class.
         posterior: The Gaussian that the bound is about, as a fitted wrapper.
     """
+
+    _left_out = ("posterior",)
+    _derived = "kl", "vacuous"
 
     bound: float
     certified: bool
@@ -56,6 +62,10 @@ class Bound:
 
     def __float__(self) -> float:
         return self.bound
+
+    def _repr_html_(self) -> str:
+        """With what the bound assumes, and its figures rounded up."""
+        return f"<pre>{html.escape(str(self))}</pre>"
 
     def __str__(self) -> str:
         kind = "certified" if self.certified else "an estimate, not certified"

@@ -1,11 +1,33 @@
 """Keeping a callback's last figure true of the weights that `fit` returns."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_ctk._base.warnings import warn
 from keras_ctk._data.fingerprint import digest
+
+
+def after_other_callbacks(
+    model: keras.Model, action: Callable[[], None], first: bool = False
+) -> None:
+    """From `on_train_end`: act once later callbacks, which may change the weights, have ended.
+
+    Keras calls the model's `History` last. With `first`, it comes before other such actions.
+    """
+    history = model.history
+    original = history.on_train_end
+
+    def ending(logs: Any = None) -> None:
+        vars(history).pop("on_train_end", None)
+        if first:
+            action()
+        original(logs)
+        if not first:
+            action()
+
+    history.on_train_end = ending
 
 
 class LoggingCallback(keras.callbacks.Callback):
@@ -33,16 +55,7 @@ class LoggingCallback(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         self._check_weights()
-        # Later callbacks may yet change the weights. Keras calls the model's `History` after them.
-        history = self.model.history
-        original = history.on_train_end
-
-        def after_the_others(logs: Any = None) -> None:
-            vars(history).pop("on_train_end", None)
-            original(logs)
-            self._check_weights()
-
-        history.on_train_end = after_the_others
+        after_other_callbacks(self.model, self._check_weights)
 
     def _check_weights(self) -> None:
         now = digest(self.model.get_weights())

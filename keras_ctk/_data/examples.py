@@ -154,7 +154,7 @@ def open_examples(
         raise ValueError(
             "A generator or iterator can be read only once and may never end, and this takes "
             f"several passes. Pass `{steps_name}=`, the number of batches to read, and they will "
-            "be kept; or pass a `tf.data.Dataset` or a `keras.utils.PyDataset`."
+            "be kept; or pass something that can be read again, such as a `tf.data.Dataset`."
         )
     bare = replace(source, read=lambda: (Batch(batch.x) for batch in source.read()))
     return Examples(source if labelled else bare, steps_name)

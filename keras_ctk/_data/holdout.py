@@ -5,6 +5,7 @@ from typing import Any
 
 from keras_ctk._base import arguments
 from keras_ctk._data.examples import Examples, open_examples
+from keras_ctk._data.iterables import is_list_of_batches
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.sources import from_arrays
 
@@ -24,7 +25,9 @@ def training_and_validation(
     if not validation_split:
         if validation_data is None:
             return examples, None
-        given = tuple(validation_data) if isinstance(validation_data, list) else validation_data
+        given = validation_data
+        if isinstance(given, list) and not is_list_of_batches(given, expected):
+            given = tuple(given)
         held_out = open_examples(given, expected, validation_steps, batch_size, "validation_steps")
         return examples, held_out
     if validation_data is not None or steps is not None or examples.arrays is None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.traced import Traced
@@ -79,7 +80,8 @@ class Replicas:
             graph = choose(group[0], *args).concrete(group[0], *args)
             own = [tf.nest.flatten(group[n if n < len(group) else 0]) for n in self._local]
             dealt = [self._spread(parts) for parts in zip(*own, strict=True)]
-            flat = self._runner(graph)([*dealt, *copies])
+            with full_float32():
+                flat = self._runner(graph)([*dealt, *copies])
             local = self._strategy.experimental_local_results(flat)
             yield group, [tf.nest.pack_sequence_as(graph.structured_outputs, r) for r in local]
 

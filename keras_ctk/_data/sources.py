@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_ctk._base import arguments
-from keras_ctk._data import pipelines
+from keras_ctk._data import iterables, pipelines
 from keras_ctk._data.arrays import as_batch, check_values
 from keras_ctk._data.batch import Batch
 
@@ -52,7 +52,7 @@ def open_source(
         arguments.whole(steps_name, steps)
     if batch_size is not None:
         arguments.whole("batch_size", batch_size)
-    elements = _stream(x, expected)
+    elements = _stream(x, expected, labelled=y is not None)
     if elements is None:
         arrays = as_batch(x, y, weight, expected.count)
         if steps is not None:
@@ -83,13 +83,17 @@ def from_arrays(arrays: Batch) -> Source:
     return Source(lambda: (arrays.take(slice(i, i + _ARRAY_CHUNK)) for i in starts), arrays)
 
 
-def _stream(x: Any, expected: pipelines.Expected) -> Callable[[], Iterable[Any]] | None:
+def _stream(
+    x: Any, expected: pipelines.Expected, labelled: bool
+) -> Callable[[], Iterable[Any]] | None:
     if isinstance(x, tf.data.Dataset):
         dataset = pipelines.as_keras_batches(x, expected)
         return lambda: dataset
     if isinstance(x, keras.utils.PyDataset):
         return lambda: (x[i] for i in itertools.islice(itertools.count(), x.num_batches))
-    if isinstance(x, Iterator):
+    if isinstance(x, tf.distribute.DistributedDataset):
+        return lambda: iterables.replica_batches(x)
+    if isinstance(x, Iterator) or iterables.yields_batches(x, expected, labelled):
         return lambda: x
     parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else ()
     if any(isinstance(part, tf.data.Dataset | Mapping) and _holds_dataset(part) for part in parts):
@@ -103,7 +107,9 @@ def _stream(x: Any, expected: pipelines.Expected) -> Callable[[], Iterable[Any]]
 def _num_batches(x: Any, expected: pipelines.Expected) -> int | None:
     if isinstance(x, tf.data.Dataset):
         return max(int(pipelines.as_keras_batches(x, expected).cardinality()), 0) or None
-    return getattr(x, "num_batches", None)
+    if isinstance(x, keras.utils.PyDataset):
+        return x.num_batches
+    return iterables.length(x)
 
 
 def _holds_dataset(part: Any) -> bool:
@@ -113,7 +119,7 @@ def _holds_dataset(part: Any) -> bool:
 def _endless(x: Any) -> bool:
     if isinstance(x, keras.utils.PyDataset):
         return x.num_batches is None
-    return isinstance(x, tf.data.Dataset) and pipelines.never_ends(x)
+    return pipelines.never_ends(x) if isinstance(x, tf.data.Dataset) else iterables.never_ends(x)
 
 
 def checked(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -17,6 +17,8 @@ XLA_ERRORS = (
     tf.errors.UnimplementedError,
     tf.errors.InternalError,
     tf.errors.NotFoundError,
+    tf.errors.UnknownError,
+    tf.errors.FailedPreconditionError,
 )
 _MOST_COMPILED_SHAPES = 8
 _XLA_TOLERANCE = 1e-2

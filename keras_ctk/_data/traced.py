@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Nest
 
 Graphs = dict[Any, tuple[list[tf.TensorShape], Any]]
@@ -36,6 +37,7 @@ class Traced:
         self._graphs = {} if graphs is None else graphs
         self._fixed_after = fixed_after
 
+    @full_float32()
     def __call__(self, *args: Nest) -> Nest:
         leaves = _tensors(args)
         return self._graph(args, leaves)(*leaves)

@@ -18,17 +18,20 @@ from keras_ctk._decisions.thresholds import (
     examples_for,
     examples_for_risk,
 )
-from keras_ctk._posterior.predictor import Answer, Predictor
+from keras_ctk._posterior.familiarity import Familiarity
+from keras_ctk._posterior.mixture import AnyPredictor
+from keras_ctk._posterior.predictor import Answer
 
 Rule = Callable[[Answer], Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Decisions:
-    """For a predictor, and its `scores` if it has been conformalized."""
+    """For a predictor, with `scores` if it has been conformalized."""
 
-    predictor: Predictor
+    predictor: AnyPredictor
     scores: Scores | None
+    known: Familiarity | None = None
 
     def regions(self, coverage: float, *, joint: bool = False, by_class: bool = False) -> Rule:
         """For each head "lower" and "upper", or a "set"."""
@@ -69,6 +72,17 @@ class Decisions:
             )
         threshold = acceptance_threshold(scores.confidence, scores.wrong, risk, delta)
         return lambda answer: confidence(likelihoods, answer) > threshold
+
+    def familiarity(self) -> Rule:
+        """One p-value for each example, from an answer to the query "tuning"."""
+        if self.known is None:
+            raise RuntimeError(
+                "`familiarity` compares inputs with the validation data, and this posterior keeps "
+                "none. Call `fit` with `validation_data=(x_val, y_val)` or `validation_split`: for "
+                "each member of a mixture, and again after `update`."
+            )
+        self.known.warn_if_conservative()
+        return partial(self.known.p_values, self.predictor)
 
     def _likely_regions(self, coverage: float, joint: bool, answer: Answer) -> list[Any]:
         """A joint one takes Šidák's level, which is safe for normals of any correlation."""

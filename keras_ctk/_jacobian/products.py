@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_ctk._base.devices import has_gpu
+from keras_ctk._base.devices import has_gpu, usable
 from keras_ctk._base.types import JitCompile, Nest, Tensor
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.step import XLA_ERRORS, Compiled, xla_refused
@@ -87,7 +87,7 @@ class Products:
         flow = self.network.structure.flow
         slow = (flow.convolutions or flow.loops) and not has_gpu()
         self.jit_compile = (
-            False if jit_compile == "auto" and (slow or self._strings) else jit_compile
+            False if jit_compile == "auto" and (slow or self._strings) else usable(jit_compile)
         )
         self._values, self._x = values, x
         self._reference: Reference | None = None

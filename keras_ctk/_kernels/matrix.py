@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import arguments
+from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Array, JitCompile, Outputs, Tensor
 from keras_ctk._curvature.ggn import check_finite
 from keras_ctk._data.batch import Batch, rebatch
@@ -20,6 +21,7 @@ from keras_ctk._network.subset import Subset
 from keras_ctk._network.suitability import check_model
 
 
+@full_float32()
 def connectivity_kernel(
     model: keras.Model,
     x1: Any,
@@ -76,6 +78,7 @@ def connectivity_kernel(
     return kernel.reshape(shape)
 
 
+@full_float32()
 def neural_tangent_kernel(model: keras.Model, x1: Any, x2: Any = None, **options: Any) -> Array:
     """The empirical NTK: `connectivity_kernel` without diag(θ), and with the same arguments."""
     return connectivity_kernel(model, x1, x2, space="weights", **options)

@@ -8,6 +8,8 @@ import numpy as np
 import scipy.stats
 
 from keras_ctk._base import arguments
+from keras_ctk._base.devices import full_float32
+from keras_ctk._base.results import Result
 from keras_ctk._base.types import Array, JitCompile, Outputs
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE, Curvature, Settings
@@ -27,7 +29,7 @@ _RESOLVED = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Spectrum:
+class Spectrum(Result):
     """What `kernel_spectrum` returns.
 
     Attributes:
@@ -52,6 +54,7 @@ class Spectrum:
         return bumps @ self.counts / self.size
 
 
+@full_float32()
 def kernel_spectrum(
     model: keras.Model,
     x: Any,

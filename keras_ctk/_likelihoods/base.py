@@ -1,7 +1,7 @@
 """What a likelihood provides."""
 
 import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
+from keras_ctk._likelihoods.mixture_distributions import MixturePrediction
 
 DRAWS = 512
 FEWEST_DRAWS = 64
@@ -172,6 +173,13 @@ class Likelihood(abc.ABC):
         "epistemic", which are (B, T, K) for regression and (B, T, 1) for classifiers.
         """
 
+    def unfamiliarity(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
+        """(B, T, 1): a classifier's entropy, or else the variance of f."""
+        if not self.classifies:
+            return tf.reduce_sum(tf.square(root), [-2, -1])[..., None]
+        found = self.predictive(mean, root, calibration)
+        return found["aleatoric"] + found["epistemic"]
+
     def votes(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
         """For a classifier, the chance that one draw of f gives each answer: (B, T, K)."""
         raise NotImplementedError
@@ -226,6 +234,18 @@ class Likelihood(abc.ABC):
     def log_error_chances(self, parameters: dict[str, Tensor]) -> Tensor:
         """For a classifier, the logs of the probabilities of all answers but the likeliest."""
         raise NotImplementedError
+
+    @abc.abstractmethod
+    def mix(self, members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """From the members' `predictive`, those of their mixture for each label alone."""
+
+    def mixture_distribution(self, parameters: dict[str, Tensor], members: list[Any]) -> Any:
+        """From the result of `mix`, and the members' distributions."""
+        return MixturePrediction(members)
+
+    @abc.abstractmethod
+    def label_value(self, parameters: dict[str, Array]) -> Array:
+        """How uncertain the answer is in a way that a label would mend, as (B, T, K or 1)."""
 
     def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:
         """Between a label and the weights, in nats."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from keras_ctk._likelihoods.distributions import (
     PositionsPrediction,
     per_example,
 )
+from keras_ctk._likelihoods.mixture_distributions import log_mean, of_classes
 from keras_ctk._likelihoods.scores import hard, sums_before
 
 _LEAST = 1e-33
@@ -77,6 +79,18 @@ class OverClasses(Likelihood):
             "epistemic": tf.nn.relu(total - aleatoric),
         }
 
+    def mix(self, members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        logs = log_mean([each["logits"] for each in members])
+        found = {"prediction": tf.exp(logs), "logits": logs}
+        return found | mixed_entropies(members, -tf.exp(logs) * logs)
+
+    def mixture_distribution(self, parameters: dict[str, Tensor], members: list[Any]) -> Any:
+        return of_classes(self.distribution(parameters), members)
+
+    def label_value(self, parameters: dict[str, Array]) -> Array:
+        """1 less the margin between the two likeliest classes."""
+        return np.asarray(1 - np.diff(np.partition(parameters["prediction"], -2)[..., -2:]))
+
     def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
         return -y * parameters["logits"]
 
@@ -108,6 +122,15 @@ class OverClasses(Likelihood):
         if parameters["logits"].shape.rank == 2:
             return categorical
         return per_example(PositionsPrediction, categorical, parameters["mask"][..., 0])
+
+
+def mixed_entropies(members: Sequence[dict[str, Tensor]], terms: Tensor) -> dict[str, Tensor]:
+    """`terms` add up to the mixture's entropy. With them come the members' mean votes, if any."""
+    names = {"aleatoric", "votes"} & set(members[0])
+    found = {name: tf.reduce_mean([each[name] for each in members], 0) for name in names}
+    if len(terms.shape) > len(found["aleatoric"].shape):
+        terms = tf.reduce_sum(terms, -1)
+    return found | {"epistemic": tf.nn.relu(terms - found["aleatoric"])}
 
 
 def narrow_root(root: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """What the likelihoods for quantities share: their labels, and intervals."""
 
+import abc
+import math
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -14,6 +17,24 @@ class Regression(Likelihood):
     classifies = False
     served: ClassVar = {"mean": "prediction", "stddev": "stddev"}
 
+    @property
+    def whole(self) -> bool:
+        """Whether the labels are whole numbers."""
+        return False
+
+    @property
+    def least(self) -> float:
+        """No label is smaller."""
+        return -math.inf
+
+    @abc.abstractmethod
+    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        """P(Y ≤ y), in float64 as y is."""
+
+    @abc.abstractmethod
+    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        """P(Y ≥ y)."""
+
     def tuned_parameters(self, width: int) -> dict[str, bool]:
         scales = dict.fromkeys(["noise", "spread"], width > 1) if self.has_noise else {}
         return (scales or {"spread": False}) | ({"shape": False} if self.has_shape else {})
@@ -23,6 +44,26 @@ class Regression(Likelihood):
 
     def covers(self, region: dict[str, Tensor], y: Tensor) -> Tensor:
         return (region["lower"] <= y) & (y <= region["upper"])
+
+    def mix(self, members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        means, aleatoric, within = (
+            tf.stack([each[name] for each in members])
+            for name in ("prediction", "aleatoric", "epistemic")
+        )
+        aleatoric = tf.reduce_mean(aleatoric, 0)
+        epistemic = tf.reduce_mean(within, 0) + tf.math.reduce_variance(means, 0)
+        return {
+            "prediction": tf.reduce_mean(means, 0),
+            "stddev": tf.sqrt(aleatoric + epistemic),
+            "aleatoric": aleatoric,
+            "epistemic": epistemic,
+        }
+
+    def label_value(self, parameters: dict[str, Array]) -> Array:
+        noise = np.nan_to_num(
+            parameters["aleatoric"], posinf=1
+        )  # Heavy tails may have no variance.
+        return self.mutual_information(noise + 1e-30, parameters["epistemic"])
 
     def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:
         return np.log1p(epistemic / aleatoric) / 2

@@ -4,7 +4,6 @@ A label is as unusual as minus the logarithm of its smaller tail, so an interval
 distribution is. Everything here also works in a graph.
 """
 
-import abc
 import math
 from collections.abc import Callable
 
@@ -21,24 +20,6 @@ _NEGLIGIBLE_TAIL = 1e-3
 
 
 class FromTails(Regression):
-    @property
-    @abc.abstractmethod
-    def whole(self) -> bool:
-        """Whether the labels are whole numbers."""
-
-    @property
-    def least(self) -> float:
-        """No label is smaller."""
-        return -math.inf
-
-    @abc.abstractmethod
-    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        """P(Y ≤ y), in float64 as y is."""
-
-    @abc.abstractmethod
-    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        """P(Y ≥ y)."""
-
     def quantiles(self, parameters: dict[str, Tensor], levels: Array) -> Array:
         found = [self._lower(parameters, tf.constant(level)) for level in levels.ravel()]
         return np.reshape(found, (*levels.shape, *parameters["prediction"].shape))

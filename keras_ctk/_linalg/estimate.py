@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from keras_ctk._base.results import Result
 from keras_ctk._base.types import Array
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Result):
     """A number and its standard error. `float(estimate)` is the number.
 
     Attributes:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
 from keras_ctk._network.internals import MODEL_LOCK
@@ -37,7 +38,8 @@ class PureModel:
         """The variables' present values. Later training does not change them."""
         return [tf.identity(variable.value) for variable in self.variables]
 
-    def __call__(self, values: Sequence[Tensor], x: Nest) -> Called:
+    @full_float32()
+    def __call__(self, values: Sequence[Tensor], x: Nest, training: bool = False) -> Called:
         state = list(zip(self.variables, values, strict=True))
         self.calls += 1
         with (
@@ -48,7 +50,7 @@ class PureModel:
             keras.StatelessScope(state, initialize_variables=False) as scope,
         ):
             given = [scope.get_current_value(variable) for variable in self.variables]
-            outputs = self.model(tf.nest.map_structure(tf.convert_to_tensor, x), training=False)
+            outputs = self.model(tf.nest.map_structure(tf.convert_to_tensor, x), training=training)
         now = [scope.get_current_value(variable) for variable in self.variables]
         return Called(outputs, {i: new for i, new in enumerate(now) if new is not given[i]})
 

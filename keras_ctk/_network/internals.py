@@ -52,19 +52,20 @@ def own_serialization() -> Iterator[None]:
         yield
 
 
-def lookup_tables(layer: keras.Layer) -> list[Any]:
+def lookup_tables(*layers: keras.Layer) -> list[Any]:
     kind = tf.saved_model.experimental.TrackableResource
-    return [each for each in tf.train.TrackableView(layer).descendants() if isinstance(each, kind)]
+    found = (each for layer in layers for each in tf.train.TrackableView(layer).descendants())
+    return [each for each in found if isinstance(each, kind)]
 
 
 class HidingLayer(keras.Layer):
-    """Calls a layer that Keras does not track, whose lookup tables a SavedModel must know of."""
+    """Calls layers that Keras does not track, whose lookup tables a SavedModel must know of."""
 
-    def _hidden(self) -> keras.Layer:
+    def _hidden(self) -> list[keras.Layer]:
         raise NotImplementedError
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
-        tables = {f"table_{n}": each for n, each in enumerate(lookup_tables(self._hidden()))}
+        tables = {f"table_{n}": each for n, each in enumerate(lookup_tables(*self._hidden()))}
         return {**super()._trackable_children(save_type, **kwargs), **tables}
 
 

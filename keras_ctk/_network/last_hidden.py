@@ -61,6 +61,12 @@ def with_last_hidden(
     return forward, features
 
 
+def mean_over_positions(values: Tensor, mask: Tensor) -> Tensor:
+    """(B, T, D) to (B, D), where the mask has one number for each position."""
+    share = tf.cast(tf.reshape(mask, tf.shape(values[..., :1])), values.dtype)
+    return tf.math.divide_no_nan(tf.reduce_sum(share * values, 1), tf.reduce_sum(share, 1))
+
+
 def _usable(calls: list[Any], graph: tf.Graph) -> bool:
     """Whether it had one call, on numbers whose first axis is the batch's."""
     given = calls[0]

@@ -6,7 +6,7 @@ from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._likelihoods.scores import top_label
 from keras_ctk._posterior.noise.scales import Scales
-from keras_ctk._posterior.predictor import Predictor, concatenate
+from keras_ctk._posterior.predictor import Predictor, concatenate, scored
 
 _CONFIDENCE_GAP = 0.2
 _VARIANCE_RATIO = 10
@@ -59,7 +59,9 @@ def warn_if_underconfident(curvature: Curvature, predictor: Predictor) -> None:
         answer = concatenate([each for _, each in predictor.stream("predictive", [probe], size)])
     else:
         answer = predictor("predictive", probe.x, size)
-    for likelihood, found, y, weight in predictor.scored(curvature.labeller(probe), answer):
+    for likelihood, found, y, weight in scored(
+        predictor.likelihoods, curvature.labeller(probe), answer
+    ):
         counted = weight[..., 0] > 0
         if counted.sum() < 8:
             continue

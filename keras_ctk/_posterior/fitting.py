@@ -14,8 +14,10 @@ from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._posterior.covariance import Covariance, Solution
 from keras_ctk._posterior.diagnostics import warn_if_unsettled
 from keras_ctk._posterior.divergence import Divergence, divergence
+from keras_ctk._posterior.familiarity import Familiarity
 from keras_ctk._posterior.mean_shift import check_shiftable, find_mode
 from keras_ctk._posterior.methods import METHODS
+from keras_ctk._posterior.mixture import MixturePredictor
 from keras_ctk._posterior.noise.model import Noise
 from keras_ctk._posterior.noise.residuals import (
     Candidate,
@@ -28,6 +30,7 @@ from keras_ctk._posterior.noise.scales import Scales
 from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.prior import Prior
 from keras_ctk._posterior.report import Report, report_of
+from keras_ctk._posterior.tuning.recording import record
 from keras_ctk._posterior.tuning.search import tune
 
 
@@ -40,6 +43,21 @@ class Posterior(NamedTuple):
     kl: Divergence | None = None
     seen: Sequence[Seen] = ()
     scores: Any = None
+    familiarity: Familiarity | None = None
+
+
+class Mixed(NamedTuple):
+    """What a mixture has in place of a `Posterior`."""
+
+    predictor: MixturePredictor
+    report: Report
+    seen: Sequence[Seen]
+    familiarity: Familiarity | None
+    scores: Any = None
+    kl: None = None
+
+
+Fitted = Posterior | Mixed
 
 
 def fit_posterior(
@@ -60,11 +78,16 @@ def fit_posterior(
     mean, residual = find_mode(curvature, solution, centre) if shift_mean else (None, 0.0)
     noises = list(candidates(curvature, residuals, solution.scales, validation is not None))
     predictor = untuned_predictor(curvature, solution, mean, noises)
+    familiarity = None
     if validation is not None:
-        predictor = tune(predictor, validation, prior, curvature, [e.constant for e in noises])
+        recorded = record(predictor, validation, curvature.settings, curvature.monitor)
+        familiarity = recorded.familiarity
+        predictor = tune(predictor, recorded, prior, curvature, [e.constant for e in noises])
     posterior = posterior_of(curvature, predictor, max(residual, solution.residual))
     evidence = predictor.covariance.log_evidence(curvature, prior) if prior.zero_mean else None
-    return posterior._replace(log_evidence=evidence), solution.scales
+    kept = familiarity.stored if familiarity else 0
+    report = replace(posterior.report, tuned=validation is not None, stored_features=kept)
+    return Posterior(predictor, report, evidence, familiarity=familiarity), solution.scales
 
 
 def untuned_predictor(
@@ -105,6 +128,7 @@ def posterior_of(curvature: Curvature, predictor: Predictor, residual: float) ->
         converged=bool(residual <= rtol),
         xla=curvature.linear.uses_xla,
         sampling_error=(2 * covariance.num_samples) ** -0.5 if covariance.num_samples else 0.0,
+        tuned=False,
         stored_inputs=sum(batch.size for batch in covariance.rows),
     )
     return Posterior(predictor, report)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_ctk._base.results import Result
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._jacobian.forward_difference import is_faster
 from keras_ctk._posterior.cost import Cost, Rates
@@ -22,7 +23,7 @@ _LEAST_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Result):
     """What `plan` returns. It prints as a table of all the methods.
 
     The figures are estimates for a first fit, with its tracing. A solver's are the roughest, since

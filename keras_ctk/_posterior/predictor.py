@@ -19,21 +19,26 @@ from keras_ctk._data.step import XLA_ERRORS, Step
 from keras_ctk._data.traced import Traced
 from keras_ctk._jacobian.linearisation import SMALL_WORK, Linearisation
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._likelihoods.base import DRAWS, Calibration, Likelihood, domains
+from keras_ctk._likelihoods.base import DRAWS, FEWEST_DRAWS, Calibration, Likelihood, domains
 from keras_ctk._likelihoods.classes import narrow_root
 from keras_ctk._likelihoods.scores import Scored
+from keras_ctk._network.last_hidden import mean_over_positions
 from keras_ctk._network.network import ALTERED
 from keras_ctk._posterior.covariance import Covariance
 from keras_ctk._posterior.noise.model import Noise
 
-Query = Literal["predictive", "votes", "correlated", "diagonal", "outputs", "joint", "tuning"]
+Query = Literal[
+    "predictive", "votes", "correlated", "features", "diagonal", "outputs", "joint", "tuning"
+]
 """The predictive distribution; that and the chance that a draw gives each answer; that and the
-covariance of an example's outputs; the Gaussian over the outputs with that much covariance; or its
-mean, `Covariance.tuning_root` and the factor on σ."""
+covariance of an example's outputs; that and, with the first head, the mean of the last hidden
+"features" over an example's positions; the Gaussian over the outputs with that much covariance; or
+its mean, `Covariance.tuning_root`, the factor on σ and the features."""
 Answer = list[dict[str, Tensor]]
 """For each head, tensors whose first axes are those of the model's output."""
 _MOST_BYTES = 2**27
 """Larger batches are slower, since they outgrow the caches."""
+_WITH_FEATURES = ("features", "tuning")
 _FLOAT64 = ("root", "covariance")
 _UNBOUNDED = ("stddev", "aleatoric")
 """A distribution with heavy tails may have no variance."""
@@ -73,6 +78,18 @@ class Predictor:
         with ThreadPoolExecutor(1) as pool:
             pool.submit(list, results).result()
 
+    def check_unchanged(self) -> None:
+        self.linear.check_unchanged()
+
+    @property
+    def members(self) -> Sequence["Predictor"]:
+        """As a mixture has them."""
+        return [self]
+
+    def split(self, answer: Answer) -> list[Answer]:
+        """Each member's."""
+        return [answer]
+
     @functools.cached_property
     def arrays(self) -> dict[str, Tensor]:
         more = {f"noise {n}": each.varying for n, each in enumerate(self.noises)}
@@ -101,7 +118,7 @@ class Predictor:
 
         for _, alike in itertools.groupby(batches, lambda batch: example_shapes(batch.x)):
             first = next(alike)
-            size = self._batch_size(query, first.x, most, bool(step))
+            size = self.batch_size(query, first.x, most)
             whole = itertools.chain([first], alike)  # noqa: B031
             for batch, answer in each(self._steps[query], whole, size, *self.state()):
                 self.linear.check_if_traced()
@@ -132,16 +149,6 @@ class Predictor:
             self._check_finite(answers[-1])
         return concatenate(answers)
 
-    def scored(self, labelled: Batch, answer: Answer) -> list[Scored]:
-        """A predictive answer beside its labels, head by head."""
-        found = []
-        for likelihood, tensors, y, weight in zip(
-            self.likelihoods, answer, labelled.y, labelled.weight, strict=True
-        ):
-            arranged = {name: np.reshape(t, (*y.shape[:2], -1)) for name, t in tensors.items()}
-            found.append(Scored(likelihood, arranged, y, weight * arranged["mask"]))
-        return found
-
     def check_memory(self, query: Query, count: int) -> None:
         """Refuse an answer for this many examples if its covariance cannot be held."""
         if query == "joint":
@@ -170,12 +177,17 @@ class Predictor:
     def _columns(self) -> int:
         return self.covariance.num_samples or self.linear.size
 
+    def batch_size(self, query: Query, x: Nest, most: int) -> int:
+        """That of `stream`."""
+        return self._batch_size(query, x, most, bool(self.difference_step))
+
     def _batch_size(self, query: Query, x: Nest, most: int, differences: bool = False) -> int:
         """It refuses inputs that the model cannot take, or that the budget cannot hold."""
         outputs, budget = self.linear.output_size(x), self.memory_budget
         vectors = 0 if differences else self.covariance.num_samples or outputs
         draws = max(each.num_draws for each in self.likelihoods)
         wider = {"predictive": draws, "votes": DRAWS if draws else 0, "correlated": draws + outputs}
+        wider |= {"features": draws, "tuning": min(draws, FEWEST_DRAWS)}
         per_example = 24 * outputs * (self._columns + wider.get(query, 0))
         remedy = "Lower `num_samples`, use shorter or smaller inputs"
         arguments.within_budget("One prediction", per_example, max(budget, SMALL_WORK), remedy)
@@ -199,7 +211,7 @@ class Predictor:
     ) -> Answer:
         """Inside a trace, and from the given `state`."""
         linear, x = self.linear, self.linear.features(point, x)
-        if any(noise.varying for noise in self.noises):
+        if query in _WITH_FEATURES or any(noise.varying for noise in self.noises):
             forward, hidden = linear.with_last_hidden(point, x)
         else:
             forward = linear.forward(point, x)
@@ -222,6 +234,8 @@ class Predictor:
                 tensor = _unarrange(tensor, positions, keep_units=has_units and not entropy)
                 tensors[name] = tensor if name in _FLOAT64 else tf.cast(tensor, linear.dtype)
             answer.append(tensors)
+        if query in _WITH_FEATURES:
+            answer[0]["features"] = mean_over_positions(hidden[0], forward.masks[0])
         return answer
 
     def _check_finite(self, answer: Answer) -> None:
@@ -232,6 +246,17 @@ class Predictor:
                     "Check that they are scaled as they were in training. "
                     f"{domains(self.likelihoods)}{ALTERED}"
                 )
+
+
+def scored(likelihoods: Sequence[Likelihood], labelled: Batch, answer: Answer) -> list[Scored]:
+    """A predictive answer beside its labels, head by head."""
+    found = []
+    for likelihood, tensors, y, weight in zip(
+        likelihoods, answer, labelled.y, labelled.weight, strict=True
+    ):
+        arranged = {name: np.reshape(t, (*y.shape[:2], -1)) for name, t in tensors.items()}
+        found.append(Scored(likelihood, arranged, y, weight * arranged["mask"]))
+    return found
 
 
 def concatenate(answers: list[Answer]) -> Answer:

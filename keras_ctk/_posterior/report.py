@@ -1,11 +1,13 @@
 """How a posterior was fitted."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from keras_ctk._base.results import Result
 from keras_ctk._base.types import Array
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._posterior.noise.model import Noise
@@ -23,11 +25,11 @@ PER_OUTPUT = (
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Result):
     """How a posterior was fitted. With several outputs, a field for each follows their structure.
 
     Attributes:
-        method: The method that was used; never "auto".
+        method: The method that was used; never "auto". A `Mixture` has "mixture", and no scales.
         likelihood: The likelihood's name, for each output.
         prior_scale: α.
         noise_scale: σ for each output, and after tuning for each of its columns; None where the
@@ -46,6 +48,9 @@ class Report:
         noise: "constant" or "varying" with the input, for each output that has a σ.
         noise_shape: The degrees of freedom of Student's t, or the r of a negative binomial count,
             whose variance is μ + μ²/r; otherwise None.
+        stored_features: How many validation examples `familiarity` holds the last hidden features
+            of. `save` writes them to its file, and so does `export` if it serves `familiarity`.
+        tuned: Whether `fit` had validation data; None for a file that does not say.
     """
 
     method: str
@@ -65,11 +70,13 @@ class Report:
     num_conformal: int = 0
     noise: Any = None
     noise_shape: Any = None
+    stored_features: int = 0
+    tuned: bool | None = None
 
     def __str__(self) -> str:
         fields = dataclasses.asdict(self).items()
         return "\n".join(
-            f"{name:<15}{value:.4g}" if isinstance(value, float) else f"{name:<15}{value}"
+            f"{name:<16}{value:.4g}" if isinstance(value, float) else f"{name:<16}{value}"
             for name, value in fields
         )
 
@@ -90,6 +97,17 @@ def report_of(predictor: Predictor, **fields: Any) -> Report:
         spread=pack([_plain(calibration.spread) for calibration in calibrations]),
         **fields,
     )
+
+
+def mixture_report(members: Sequence[Report], num_conformal: int) -> Report:
+    """Counts are added up, and of errors it has the largest. The scales are the members' own."""
+    sums = ("num_weights", "passes", "stored_inputs", "stored_features")
+    rules = dict.fromkeys(sums, sum) | {"residual": max, "sampling_error": max}
+    rules |= {"converged": all, "xla": all, "tuned": all}
+    fields: dict[str, Any] = dict.fromkeys(["prior_scale", *PER_OUTPUT])
+    fields |= {name: rule(getattr(each, name) for each in members) for name, rule in rules.items()}
+    fields |= {"likelihood": members[0].likelihood, "num_conformal": num_conformal}
+    return Report(method="mixture", **fields)
 
 
 def _scale(calibration: Calibration, noise: Noise) -> float | Array:

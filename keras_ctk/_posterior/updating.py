@@ -33,6 +33,7 @@ def update_posterior(earlier: Posterior, new: Curvature, prior: Prior, kl: bool)
         predictor, linear=new.linear, covariance=solution.covariance, mean=mean, difference_step=0.0
     )
     posterior = posterior_of(new, predictor, residual)
+    posterior = posterior._replace(report=replace(posterior.report, tuned=earlier.report.tuned))
     return with_kl(new, prior, posterior, noise) if kl else posterior
 
 

@@ -7,11 +7,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_ctk._base import arguments
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._decisions.rules import Decisions
 from keras_ctk._network import internals
 from keras_ctk._network.model_structure import expected_inputs
-from keras_ctk._posterior.predictor import Answer, Predictor
+from keras_ctk._posterior.mixture import AnyPredictor
+from keras_ctk._posterior.predictor import Answer, Query
+
+Fields = Callable[[Callable[[Query], Answer]], dict[str, Tensor]]
+"""The served tensors, given a way to ask about their inputs."""
 
 
 @dataclass(frozen=True)
@@ -23,24 +28,30 @@ class Served:
     joint: bool = False
     by_class: bool = False
     delta: float = 0.05
+    familiarity: bool = False
 
-    def fields(self, decisions: Decisions) -> Callable[[Answer], dict[str, Tensor]]:
+    def fields(self, decisions: Decisions) -> Fields:
         """It refuses now what cannot be served."""
         regions = accept = None
         if self.coverage is not None:
             regions = decisions.regions(self.coverage, joint=self.joint, by_class=self.by_class)
         if self.risk is not None:
             accept = decisions.acceptance(self.risk, self.delta)
+        wanted = arguments.one_of("familiarity", self.familiarity, (False, True))
+        familiarity = decisions.familiarity() if wanted else None
 
-        def fields(answer: Answer) -> dict[str, Tensor]:
+        def fields(ask: Callable[[Query], Answer]) -> dict[str, Tensor]:
+            answer = ask("predictive")
             more = regions(answer) if regions else [{}] * len(answer)
             named = _named(decisions.predictor, answer, more)
+            if familiarity:
+                named["familiarity"] = familiarity(ask("tuning"))
             return named | {"accept": accept(answer)} if accept else named
 
         return fields
 
 
-def _named(predictor: Predictor, answer: Answer, regions: Answer) -> dict[str, Tensor]:
+def _named(predictor: AnyPredictor, answer: Answer, regions: Answer) -> dict[str, Tensor]:
     """With several outputs, each name has its output's name and an underscore before it."""
     heads = predictor.linear.structure.heads
     named: dict[str, Tensor] = {}
@@ -56,25 +67,24 @@ def _named(predictor: Predictor, answer: Answer, regions: Answer) -> dict[str, T
 
 
 def export(
-    predictor: Predictor,
-    fields: Callable[[Answer], dict[str, Tensor]],
+    predictor: AnyPredictor,
+    fields: Fields,
     filepath: Any,
     verbose: bool,
     signature: Any,
     jit_compile: bool,
 ) -> None:
-    linear = predictor.linear
-    linear.check_unchanged()
+    predictor.check_unchanged()
     predictor.check_routes()
     # As variables and not constants, which a graph has room for only 2 GiB of.
     state, module = predictor.state(), tf.Module()
     module.state = [tf.Variable(each, trainable=False) for each in tf.nest.flatten(state)]
-    module.tables = internals.lookup_tables(linear.model)
+    module.tables = internals.lookup_tables(*(each.linear.model for each in predictor.members))
 
     def serve(*inputs: Nest) -> dict[str, Tensor]:
         values = tf.nest.pack_sequence_as(state, list(map(tf.convert_to_tensor, module.state)))
         x = inputs[0] if len(inputs) == 1 else list(inputs)
-        return fields(predictor.answer("predictive", x, *values))
+        return fields(lambda query: predictor.answer(query, x, *values))
 
     if signature is None:
         signature = [_input_specs(predictor)]
@@ -86,7 +96,7 @@ def export(
         print(f"Saved a SavedModel at {filepath}. Its endpoint `serve` returns {names}.")
 
 
-def _input_specs(predictor: Predictor) -> Nest:
+def _input_specs(predictor: AnyPredictor) -> Nest:
     """The model's own inputs if it declares them, and otherwise like those of `fit`."""
     model = predictor.linear.model
     if expected_inputs(model).names:

@@ -24,6 +24,7 @@ from keras_ctk._network.model_structure import plain_outputs, same_outputs
 from keras_ctk._network.network import Reading
 from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.divergence import Divergence
+from keras_ctk._posterior.familiarity import Familiarity, Reference
 from keras_ctk._posterior.fitting import Posterior
 from keras_ctk._posterior.methods import restore
 from keras_ctk._posterior.noise.model import Noise
@@ -79,6 +80,8 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         },
         "conformal": {} if posterior.scores is None else posterior.scores.to_arrays(),
     }
+    if posterior.familiarity:
+        groups["familiarity"] = posterior.familiarity.references[0].arrays
     if predictor.mean is not None:
         groups["posterior"]["mean"] = predictor.mean
     rows = [[each.x, each.extra] for each in rebatch(predictor.covariance.rows, 2**31)]
@@ -157,9 +160,9 @@ def from_arrays(
     kept = groups["seen"]
     seen = [Seen(kept[f"{n}.hashes"], kept[f"{n}.counts"]) for n in range(len(kept) // 2)]
     scores = Scores.from_arrays(groups["conformal"]) if groups["conformal"] else None
-    return Posterior(
-        predictor, report_of(predictor, **report), facts["log_evidence"], kl, seen, scores
-    )
+    known = Familiarity([Reference(groups["familiarity"])]) if groups["familiarity"] else None
+    report = report_of(predictor, **report)
+    return Posterior(predictor, report, facts["log_evidence"], kl, seen, scores, known)
 
 
 def _values(pure: PureModel, weights: list[Array]) -> list[Tensor]:

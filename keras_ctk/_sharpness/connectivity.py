@@ -31,6 +31,8 @@ class Sharpness(Estimate):
         estimator: The estimator that was used.
     """
 
+    _derived = ("total",)
+
     num_examples: float
     by_layer: dict[str, float] = field(hash=False)
     estimator: str

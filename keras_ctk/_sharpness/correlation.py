@@ -9,11 +9,12 @@ import numpy as np
 import scipy.special
 
 from keras_ctk._base import arguments, seeds
+from keras_ctk._base.results import Result
 from keras_ctk._base.types import Array
 
 
 @dataclass(frozen=True)
-class Correlations:
+class Correlations(Result):
     """What `correlate` returns. It prints as the paper's Table 2.
 
     Attributes:

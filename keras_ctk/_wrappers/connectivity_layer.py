@@ -181,8 +181,8 @@ class Connectivity(internals.HidingLayer):
             copying.restore_adapted(self._untracked.layer, arrays["adapted"])
             self._untracked.calls.clear()
 
-    def _hidden(self) -> keras.Layer:
-        return self._untracked.layer
+    def _hidden(self) -> list[keras.Layer]:
+        return [self._untracked.layer]
 
     def _like(self, variable: keras.Variable, **options: Any) -> Tensor:
         return self.add_weight(variable.shape, "zeros", variable.dtype, autocast=False, **options)

@@ -1,10 +1,9 @@
 """Intervals, sets and acceptance, with guarantees after `conformalize`, and serving them."""
 
-import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -15,9 +14,11 @@ from keras_ctk._base.warnings import warn
 from keras_ctk._bounds.errors import position_shares
 from keras_ctk._curvature.labelling import Labeller
 from keras_ctk._data.fingerprint import hashes
+from keras_ctk._decisions import selection
 from keras_ctk._decisions.rules import Decisions
 from keras_ctk._decisions.scores import collect, has_labels
 from keras_ctk._likelihoods.scores import Scored
+from keras_ctk._posterior.predictor import scored
 from keras_ctk._saving.export import Served, export
 from keras_ctk._wrappers.posterior_layer import PosteriorLayer
 from keras_ctk._wrappers.predicting import Predicting
@@ -53,14 +54,14 @@ class Deciding(Predicting):
         labeller = Labeller(predictor.linear, predictor.likelihoods)
         source = self._open(x, y, sample_weight, batch_size, steps)
 
-        def scored() -> Iterator[list[Scored]]:
+        def batches() -> Iterator[list[Scored]]:
             for batch, answer in self._stream("predictive", source, batch_size, verbose):
-                found = predictor.scored(labeller(batch), answer)
+                found = scored(predictor.likelihoods, labeller(batch), answer)
                 inputs.append(hashes(batch.x)[has_labels(found)])
                 yield found
 
         several = [len(h.shape) > 1 or h.positions_last for h in predictor.linear.structure.heads]
-        scores = collect(scored(), several, self._untracked.options.seed)
+        scores = collect(batches(), several, self._untracked.options.seed)
         found = np.concatenate(inputs)
         if share := max((each.overlap(found) for each in fitted.seen), default=0):
             raise ValueError(
@@ -136,6 +137,49 @@ class Deciding(Predicting):
         rule = self._decisions().acceptance(risk, delta)
         return np.asarray(rule(self._answer("predictive", x, batch_size, steps, verbose)))
 
+    def familiarity(
+        self,
+        x: Any,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbose = "auto",
+    ) -> Array:
+        """For each example a p-value, which is small if it is unlike the validation data.
+
+        On new examples from the validation data's source it is uniform, so `familiarity(x) < 0.01`
+        raises a false alarm for 1% of them. With n validation examples it is at least 1/(n + 1).
+        It needs `validation_data` at `fit`.
+        """
+        rule, source = self._decisions().familiarity(), self._open(x, None, None, batch_size, steps)
+        results = self._stream("tuning", source, batch_size, verbose)
+        return np.concatenate([rule(answer) for _, answer in results])
+
+    def select(
+        self,
+        x: Any,
+        n: int,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbose = "auto",
+    ) -> Array:
+        """The indices of the `n` examples of `x` to label next, best first.
+
+        They are uncertain, typical of other uncertain examples, and unlike each other. It takes one
+        prediction pass, and its memory does not grow with the pool. The indices count the examples
+        in the order that `x` gives them, so do not shuffle it.
+        """
+        if arguments.whole("n", n) > selection.MOST_PICKS:
+            raise ValueError(
+                f"`n` is {n:,}, and the limit is {selection.MOST_PICKS:,}. Split the pool at "
+                "random, and select from each part."
+            )
+        predictor, source = self._fitted().predictor, self._open(x, None, None, batch_size, steps)
+        results = self._stream("features", source, batch_size, verbose)
+        pool = (selection.described(predictor, answer) for _, answer in results)
+        return selection.choose(pool, n, self._untracked.options.seed)
+
     def as_layer(
         self,
         name: str | None = None,
@@ -148,11 +192,8 @@ class Deciding(Predicting):
 
         It keeps the posterior and the scores as they are now, whatever this wrapper does later.
         """
-        self._fitted()
-        frozen = type(self)(self._untracked.model)
-        frozen._untracked = copy.copy(self._untracked)
         served = Served(coverage, risk, **options)
-        return PosteriorLayer(frozen, served=dataclasses.asdict(served), name=name)
+        return PosteriorLayer(self._frozen(), served=dataclasses.asdict(served), name=name)
 
     def export(
         self,
@@ -171,7 +212,7 @@ class Deciding(Predicting):
         Its endpoint `serve`, which is also the default signature, takes any batch size. It returns
         "mean" and "stddev", or "probabilities"; and "total", "aleatoric" and "epistemic".
         `coverage` adds "lower" and "upper", or "set", and `risk` adds "accept". `options` are
-        their `joint`, `by_class` and `delta`.
+        their `joint`, `by_class` and `delta`, and `familiarity=True`, which adds "familiarity".
         """
         arguments.one_of("format", format, ("tf_saved_model",))
         fields = Served(coverage, risk, **options).fields(self._decisions())
@@ -206,16 +247,21 @@ class Deciding(Predicting):
         for batch, answer in self._stream(
             "predictive", self._open(x, y, None, None, None), None, 0
         ):
-            scored = predictor.scored(labeller(batch), answer)
-            regions = [rule([each.parameters for each in scored]) for rule in rules]
-            for n, (likelihood, _, labels, weight) in enumerate(scored):
+            heads = scored(predictor.likelihoods, labeller(batch), answer)
+            regions = [rule([each.parameters for each in heads]) for rule in rules]
+            for n, (likelihood, _, labels, weight) in enumerate(heads):
                 shares = position_shares(weight).numpy()
                 covered = (np.mean(likelihood.covers(each[n], labels), -1) for each in regions)
                 sums, count = sums + [np.sum(shares * c) for c in covered], count + shares.sum()
         return sums / count
 
+    def _frozen(self) -> Self:
+        """A copy that shares the posterior, and does not follow later calls on this one."""
+        raise NotImplementedError
+
     def _decisions(self) -> Decisions:
-        return Decisions(self._fitted().predictor, self._fitted().scores)
+        fitted = self._fitted()
+        return Decisions(fitted.predictor, fitted.scores, fitted.familiarity)
 
     def _field(self, regions: list[dict[str, Tensor]], name: str) -> Any:
         return self._pack([np.asarray(each[name]) if name in each else None for each in regions])

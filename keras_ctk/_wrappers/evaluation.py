@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import scipy.special
 import tensorflow as tf
 
 from keras_ctk._base.types import Verbose
@@ -14,8 +15,9 @@ from keras_ctk._data.batch import Batch, absent
 from keras_ctk._decisions.rules import Decisions
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network import internals
-from keras_ctk._posterior.fitting import Posterior
-from keras_ctk._posterior.predictor import Answer, Predictor
+from keras_ctk._posterior.fitting import Fitted
+from keras_ctk._posterior.mixture import AnyPredictor
+from keras_ctk._posterior.predictor import Answer, scored
 from keras_ctk._wrappers import metric_inputs
 
 
@@ -26,8 +28,8 @@ class _Rules:
         self._regions = functools.cache(decisions.regions)
         self._acceptance = functools.cache(decisions.acceptance)
 
-    def of(self, scored: list[Scored], head: int) -> metric_inputs.ForDecisions:
-        answer = [tf.nest.map_structure(tf.constant, each.parameters) for each in scored]
+    def of(self, heads: list[Scored], head: int) -> metric_inputs.ForDecisions:
+        answer = [tf.nest.map_structure(tf.constant, each.parameters) for each in heads]
         return metric_inputs.ForDecisions(
             lambda level, joint, each: self._regions(level, joint=joint, by_class=each)(answer)[
                 head
@@ -38,7 +40,7 @@ class _Rules:
 
 def evaluate(
     wrapper: keras.Model,
-    posterior: Posterior,
+    posterior: Fitted,
     results: Iterable[tuple[Batch, Answer]],
     callbacks: Sequence[Any] | None,
     verbose: Verbose,
@@ -57,9 +59,10 @@ def evaluate(
     for step, (batch, answer) in enumerate(results):
         listeners.on_test_batch_begin(step)
         labelled, weights = labeller(batch), _weights(predictor, batch)
-        for n, each in enumerate(predictor.scored(labelled, answer)):
-            terms = each.likelihood.predictive_loss(each.parameters, each.y)
-            losses[n] += np.sum(each.weight * np.where(each.weight > 0, terms, 0), dtype=np.float64)
+        pairs = zip(predictor.members, predictor.split(answer), strict=True)
+        members = [scored(member.likelihoods, labelled, own) for member, own in pairs]
+        for n, head in enumerate(zip(*members, strict=True)):
+            losses[n] += _summed_loss(head)
             per_example = weights[n] is not None and weights[n].size == batch.size
             counts[n] += weights[n].sum() if per_example else batch.size
         logs = {"loss": float(np.sum(losses / np.where(counts > 0, counts, np.nan)))}
@@ -75,14 +78,24 @@ def evaluate(
     return logs
 
 
-def _weights(predictor: Predictor, batch: Batch) -> list[Any]:
+def _summed_loss(members: Sequence[Scored]) -> float:
+    """Of one head. In a mixture, one member gives all of an example's labels."""
+    weight = members[0].weight.astype(np.float64)
+    largest = weight.max((1, 2))
+    shares = weight / np.where(largest > 0, largest, 1)[:, None, None]
+    terms = (each.likelihood.predictive_loss(each.parameters, each.y) for each in members)
+    sums = [np.sum(shares * np.where(weight > 0, each, 0), (1, 2)) for each in terms]
+    return float(largest @ (np.log(len(sums)) - scipy.special.logsumexp(np.negative(sums), 0)))
+
+
+def _weights(predictor: AnyPredictor, batch: Batch) -> list[Any]:
     given = None if absent(batch.weight) else batch.weight
     return for_each_head("sample_weight", given, predictor.linear.structure.heads, shared=True)
 
 
 def _update_metrics(
     wrapper: keras.Model,
-    posterior: Posterior,
+    posterior: Fitted,
     labeller: Labeller,
     rules: _Rules,
     batch: Batch,
@@ -92,16 +105,16 @@ def _update_metrics(
     structure, predictions = predictor.linear.structure, []
     # Keras decides which metrics get the sample weights.
     try:
-        unweighted = predictor.scored(labeller(batch._replace(weight=())), answer)
+        unweighted = scored(predictor.likelihoods, labeller(batch._replace(weight=())), answer)
     except ValueError:  # A label of weight 0 is out of range, so it cannot count anywhere.
         signs = tf.nest.map_structure(lambda weight: 1.0 * (weight > 0), batch.weight)
-        unweighted = predictor.scored(labeller(batch._replace(weight=signs)), answer)
-    weighted = predictor.scored(labeller(batch), answer)
+        unweighted = scored(predictor.likelihoods, labeller(batch._replace(weight=signs)), answer)
+    weighted = scored(predictor.likelihoods, labeller(batch), answer)
     for n, (parameters, each) in enumerate(zip(answer, unweighted, strict=True)):
         prediction, mask = tf.constant(parameters["prediction"]), parameters["mask"]
         if not mask.all():
             internals.attach_mask(prediction, tf.constant(mask.reshape(mask.shape[:2]) > 0))
-        spread = float(np.min(predictor.calibrations[n].spread))
+        spread = float(np.min(predictor.members[0].calibrations[n].spread))
         kl = None if posterior.kl is None else posterior.kl.total(spread)
         for_bounds = metric_inputs.ForBounds(weighted[n].weight, kl)
         metric_inputs.attach(prediction, each, for_bounds, rules.of(unweighted, n))
@@ -113,7 +126,7 @@ def _update_metrics(
     )
 
 
-def _floats(batch: Batch, predictor: Predictor) -> list[Any]:
+def _floats(batch: Batch, predictor: AnyPredictor) -> list[Any]:
     linear = predictor.linear
     # NaN is left only where it has no weight, and would survive being multiplied by that.
     given = labels_by_head(batch, linear.structure.heads)

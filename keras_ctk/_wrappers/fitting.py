@@ -1,13 +1,15 @@
 """A wrapper's arguments, and its `fit` and `update`."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import keras
 
 from keras_ctk._base import arguments
+from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import JitCompile, Verbose
 from keras_ctk._bounds.held_out import check_boundable
 from keras_ctk._curvature.ggn import Curvature
@@ -26,15 +28,13 @@ from keras_ctk._posterior.fitting import fit_posterior, with_kl
 from keras_ctk._posterior.options import PosteriorOptions
 from keras_ctk._posterior.plan import Plan, plan_fit
 from keras_ctk._posterior.prior import from_weight_decay
-from keras_ctk._posterior.report import Report
 from keras_ctk._posterior.updating import update_posterior
-from keras_ctk._wrappers import metric_inputs
 from keras_ctk._wrappers.deciding import Deciding
 from keras_ctk._wrappers.progress import Progress
-from keras_ctk._wrappers.storing import Untracked
+from keras_ctk._wrappers.storing import StoredWrapper, Untracked
 
 
-class Wrapper(Deciding):
+class Wrapper(StoredWrapper, Deciding):
     def __init__(
         self,
         model: keras.Model,
@@ -72,31 +72,19 @@ class Wrapper(Deciding):
             raise TypeError(f"{type(self).__name__} takes no argument {next(iter(more))!r}.")
         return {}
 
+    def _frozen(self) -> Self:
+        self._fitted()
+        frozen = type(self)(self._untracked.model, name=self.name)
+        frozen._untracked = copy.copy(self._untracked)
+        return frozen
+
     def _stored_likelihoods(self) -> Sequence[Likelihood]:
         """A loss of the user's own is not saved, so a loaded wrapper keeps what it said."""
         state = self._untracked
         lost = state.own and vars(state.model).get("loss") is None
         return state.fitted.predictor.likelihoods if lost and state.fitted else ()
 
-    @property
-    def report(self) -> Report:
-        """How the posterior was fitted."""
-        return self._fitted().report
-
-    def compile(self, *, metrics: Any = None, weighted_metrics: Any = None, **others: Any) -> None:
-        """Set the metrics that `evaluate` computes on `predict`'s result. Optional."""
-        if unknown := [
-            name for name in ("optimizer", "loss") if others.pop(name, None) is not None
-        ]:
-            raise ValueError(
-                f"This wrapper is not trained by gradient descent, so it takes no {unknown[0]}. "
-                "Pass `metrics` alone; the loss is always the negative log-likelihood."
-            )
-        super().compile(
-            optimizer=None, metrics=metrics, weighted_metrics=weighted_metrics, **others
-        )
-        self._untracked.needs = metric_inputs.needed_by([metrics, weighted_metrics])
-
+    @full_float32()
     def fit(
         self,
         x: Any = None,
@@ -192,6 +180,7 @@ class Wrapper(Deciding):
         self._untracked.fitted = fitted
         return progress.history
 
+    @full_float32()
     def plan(
         self,
         x: Any = None,
@@ -234,6 +223,7 @@ class Wrapper(Deciding):
         )
         return plan_fit(curvature, options.prior(), method, options.shift_mean, count)
 
+    @full_float32()
     def update(
         self,
         x: Any,

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_ctk._base import arguments
+from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import JitCompile, Outputs, Verbose
 from keras_ctk._bounds import errors, independence
 from keras_ctk._bounds.certificate import bound_error
@@ -154,6 +155,7 @@ class Bounder:
         check_boundable(curvature)
         return wrapper, curvature.with_totals()
 
+    @full_float32()
     def __call__(
         self,
         model: keras.Model,

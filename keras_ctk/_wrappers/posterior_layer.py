@@ -28,14 +28,14 @@ class PosteriorLayer(internals.HidingLayer):
 
     def call(self, inputs: Nest) -> dict[str, Tensor]:
         fields = self._served.fields(self.wrapper._decisions())
-        named = fields(self.wrapper._answer("predictive", inputs, None, None))
+        named = fields(lambda query: self.wrapper._answer(query, inputs, None, None))
         return {name: tf.ensure_shape(named[name], shape) for name, shape, _ in self._shapes}
 
     def compute_output_spec(self, inputs: Nest) -> dict[str, Any]:
         return {name: keras.KerasTensor(shape, dtype) for name, shape, dtype in self._shapes}
 
-    def _hidden(self) -> keras.Layer:
-        return self.wrapper._untracked.model
+    def _hidden(self) -> list[keras.Layer]:
+        return [each.linear.model for each in self.wrapper._fitted().predictor.members]
 
     def get_config(self) -> dict[str, Any]:
         wrapper = keras.saving.serialize_keras_object(self.wrapper)
@@ -54,9 +54,8 @@ def _output_shapes(decisions: Decisions, served: Served) -> list[tuple[str, list
     first = tf.nest.map_structure(lambda leaf: tf.constant(leaf[:1]), linear.probe)
     declared = expected_inputs(linear.model)
     fixed = declared.names and all(None not in shape[1:] for shape in declared.shapes or ())
-    answer = predictor("predictive", first, 1)
     found = []
-    for name, tensor in served.fields(decisions)(answer).items():
+    for name, tensor in served.fields(decisions)(lambda query: predictor(query, first, 1)).items():
         shape = [None, *tensor.shape[1:]]
         if not fixed:
             units = name.endswith(

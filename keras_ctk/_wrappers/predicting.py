@@ -1,6 +1,6 @@
 """What a fitted wrapper answers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -9,22 +9,26 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import arguments
+from keras_ctk._base.results import Result
 from keras_ctk._base.types import Nest, Verbose
 from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.sources import Source, checked, open_source
-from keras_ctk._likelihoods.distributions import per_example, tfd
-from keras_ctk._likelihoods.function_gaussian import DiagonalGaussian, RootGaussian
 from keras_ctk._network.model_structure import expected_inputs
-from keras_ctk._posterior.noise.multivariate import check_multivariate, multivariate_distributions
+from keras_ctk._posterior.distributions import distributions
+from keras_ctk._posterior.fitting import Fitted
+from keras_ctk._posterior.noise.multivariate import check_multivariate
 from keras_ctk._posterior.predictor import Answer, Query, concatenate
-from keras_ctk._wrappers import evaluation
+from keras_ctk._posterior.report import Report
+from keras_ctk._saving.safe_saving import SafeSaving
+from keras_ctk._wrappers import evaluation, metric_inputs
 from keras_ctk._wrappers.progress import with_bar
-from keras_ctk._wrappers.storing import StoredWrapper
+from keras_ctk._wrappers.storing import NotFitted
+from keras_ctk._wrappers.summary import summary_lines
 
 
 @dataclass(frozen=True)
-class Uncertainty:
+class Uncertainty(Result):
     """What `uncertainty` returns: variances for regression, entropies in nats for classifiers.
 
     Variances are shaped like the model's output. Entropies lack its last axis.
@@ -40,7 +44,50 @@ class Uncertainty:
     epistemic: Any
 
 
-class Predicting(StoredWrapper):
+class Predicting(SafeSaving):
+    _untracked: Any
+
+    def _fitted(self) -> Fitted:
+        raise NotImplementedError
+
+    @property
+    def report(self) -> Report:
+        """How the posterior was fitted."""
+        return self._fitted().report
+
+    def compile(self, *, metrics: Any = None, weighted_metrics: Any = None, **others: Any) -> None:
+        """Set the metrics that `evaluate` computes on `predict`'s result. Optional."""
+        if unknown := [
+            name for name in ("optimizer", "loss") if others.pop(name, None) is not None
+        ]:
+            raise ValueError(
+                f"This wrapper is not trained by gradient descent, so it takes no {unknown[0]}. "
+                "Pass `metrics` alone; the loss is always the negative log-likelihood."
+            )
+        super().compile(
+            optimizer=None, metrics=metrics, weighted_metrics=weighted_metrics, **others
+        )
+        self._untracked.needs = metric_inputs.needed_by([metrics, weighted_metrics])
+
+    def get_build_config(self) -> None:
+        """There is nothing to build."""
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+
+    def summary(
+        self, *args: Any, print_fn: Callable[[str], Any] | None = None, **kwargs: Any
+    ) -> None:
+        """Print the posterior: its method, likelihood, scales and size, and what is calibrated.
+
+        The layers are in the model's own `summary`.
+        """
+        try:
+            lines = summary_lines(self._fitted())
+        except NotFitted:
+            lines = ["Not fitted."]
+        (print_fn or print)("\n".join([f"{type(self).__name__} {self.name!r}", *lines]))
+
     def call(self, x: Nest) -> Any:
         """The predictive distribution over y for a batch. It is differentiable in `x`."""
         return self.predict_distribution(x)
@@ -63,14 +110,12 @@ class Predicting(StoredWrapper):
         flattened, with the correlation of both the noise and the posterior. Of several outputs of
         a model, those that have no such distribution are None.
         """
+        query: Query = "predictive"
         if arguments.one_of("covariance", covariance, ("diagonal", "outputs")) == "outputs":
-            predictor = self._fitted().predictor
-            check_multivariate(predictor)
-            answer = self._answer("correlated", x, batch_size, steps, verbose)
-            return self._pack(multivariate_distributions(predictor, answer))
-        answer = self._answer("predictive", x, batch_size, steps, verbose)
-        pairs = zip(self._fitted().predictor.likelihoods, answer, strict=True)
-        return self._pack([likelihood.distribution(each) for likelihood, each in pairs])
+            query = "correlated"
+            for member in self._fitted().predictor.members:
+                check_multivariate(member)
+        return self._distributions(query, x, batch_size, steps, verbose)
 
     def predict(
         self,
@@ -142,16 +187,7 @@ class Predicting(StoredWrapper):
             verbose: 0 for no progress bar, which otherwise appears after two seconds.
         """
         arguments.one_of("covariance", covariance, ("diagonal", "outputs", "joint"))
-        return self._pack(
-            [
-                per_example(
-                    DiagonalGaussian, tfd.Normal(each["mean"], each["deviation"]), each["mask"]
-                )
-                if covariance == "diagonal"
-                else RootGaussian(each["mean"], each["root"], covariance == "joint")
-                for each in self._answer(covariance, x, batch_size, steps, verbose)
-            ]
-        )
+        return self._distributions(covariance, x, batch_size, steps, verbose)
 
     def uncertainty(
         self,
@@ -208,20 +244,24 @@ class Predicting(StoredWrapper):
                 "`predict` for its probabilities, or `predict_set`."
             )
 
+    def _distributions(self, query: Query, x: Any, *reading: Any) -> Any:
+        answer = self._answer(query, x, *reading)
+        return self._pack(distributions(self._fitted().predictor, query, answer))
+
     def _pack(self, per_head: list[Any]) -> Any:
         return self._fitted().predictor.linear.structure.pack(per_head)
 
     def _open(
         self, x: Any, y: Any, weight: Any, batch_size: int | None, steps: int | None
     ) -> Source:
-        expected = expected_inputs(self._untracked.model)
+        expected = expected_inputs(self._fitted().predictor.linear.model)
         return open_source(x, y, weight, expected=expected, steps=steps, batch_size=batch_size)
 
     def _stream(
         self, query: Query, source: Source, batch_size: int | None, verbose: Verbose
     ) -> Iterator[tuple[Batch, Answer]]:
         predictor = self._fitted().predictor
-        predictor.linear.check_unchanged()
+        predictor.check_unchanged()
         most = batch_size or DEFAULT_BATCH_SIZE
         return with_bar(lambda batches: predictor.stream(query, batches, most), source, verbose)
 
@@ -232,13 +272,13 @@ class Predicting(StoredWrapper):
         parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else [x]
         watched = any(isinstance(part, tf.Tensor | tf.Variable) for part in parts) and steps is None
         if watched and not tf.executing_eagerly():
-            predictor.linear.check_unchanged()
+            predictor.check_unchanged()
             return predictor(query, x, DEFAULT_BATCH_SIZE)
         source = self._open(x, None, None, batch_size, steps)
         if source.arrays is not None:
             predictor.check_memory(query, source.arrays.size)
         if watched and source.arrays is not None:
-            predictor.linear.check_unchanged()
+            predictor.check_unchanged()
             for _ in checked(source.read()):  # Refuses NaN and empty data.
                 pass
             tensors = tf.nest.flatten(x)

@@ -51,6 +51,9 @@ class StoredWrapper(SafeSaving):
     ) -> None:
         """Write a `.keras` file for `keras.saving.load_model`. A failure leaves the old one."""
         super().save(filepath, overwrite, zipped, **kwargs)
+        self._warn_if_not_loadable()
+
+    def _warn_if_not_loadable(self) -> None:
         if reason := self._cannot_be_rebuilt():
             warn(
                 f"The file was written, and may not load: {reason} Check that it does, or use "
@@ -110,12 +113,6 @@ class StoredWrapper(SafeSaving):
         wrapper = cls(model, subset=subset, name=config["name"], **arguments)
         wrapper._untracked.own = True
         return wrapper
-
-    def get_build_config(self) -> None:
-        """There is nothing to build."""
-
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
 
     def save_own_variables(self, store: Any) -> None:
         fitted = self._untracked.fitted

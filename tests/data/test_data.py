@@ -1,7 +1,9 @@
 """The same examples give the same result in whatever form they come."""
 
+import collections
 import functools
 import itertools
+import sys
 
 import keras
 import local_tfds
@@ -35,6 +37,25 @@ def pairs(x, y):
     return Dataset.from_tensor_slices((x, y))
 
 
+class Loader:
+    """As PyTorch's is: its batches are lists, and it may not know its length."""
+
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return ([self.x[i : i + 16], self.y[i : i + 16]] for i in range(0, len(self.x), 16))
+
+    def __len__(self):
+        raise TypeError("It has no length.")
+
+
+def distributed(x, y):
+    """The last batch leaves one replica with nothing."""
+    strategy = tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"])
+    return strategy.experimental_distribute_dataset(pairs(x, y).batch(23))
+
+
 FORMS = {
     "lists": lambda x, y: (x.tolist(), y.tolist()),
     "lists of arrays": lambda x, y: (list(x), list(np.eye(3)[y])),
@@ -49,6 +70,10 @@ FORMS = {
     "unknown length": lambda x, y: (pairs(x, y).batch(9).filter(lambda x, y: True), None),
     "unbatched": lambda x, y: (pairs(x, y), None),
     "PyDataset": lambda x, y: (Sequence(x, y), None),
+    "any iterable": lambda x, y: (Loader(x, y), None),
+    "a list of batches": lambda x, y: (list(map(tuple, Loader(x, y))), None),
+    "a deque of rows": lambda x, y: (collections.deque(x), y),
+    "distributed": lambda x, y: (distributed(x, y), None),
 }
 
 
@@ -117,6 +142,16 @@ def test_several_inputs_as_tuples_lists_and_dicts():
     named = {"b": parts[0], "a": pd.Series(x[:, 2])}
     for form, labels in ((parts, y), (named, y), (pairs(parts, y).batch(7), None)):
         assert_same(answers(model, form, labels, form), want)
+
+
+def test_validation_data_may_be_a_list_of_parts_or_of_batches():
+    trained, (x, y) = problems.classifier(), problems.class_data(32, seed=1)
+    bayes = ctk.ConnectivityLaplace(trained.model, prior_scale=1.0)
+    first, *others = (
+        problems.fit(bayes, trained.x, trained.y, validation_data=form).report.temperature
+        for form in ((x, y), [x, y], Loader(x, y), list(Loader(x, y)))
+    )
+    assert others == pytest.approx([first] * 3)
 
 
 def test_weights_count_examples():
@@ -213,6 +248,13 @@ def test_data_that_changes_or_can_be_read_only_once():
         (pairs(x, y).batch(8).repeat(), "never ends.*steps_per_epoch"),
         (pairs(x, y).repeat().filter(lambda x, y: y > 0).batch(8), "never ends"),
         ({"train": pairs(x, y)}, "single split"),
+        (type("Endless", (Loader,), {"__len__": lambda _: sys.maxsize})(x, y), "never ends"),
+        (
+            tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"]).experimental_distribute_dataset(
+                pairs(x, y).batch(8).repeat()
+            ),
+            "never ends",
+        ),
     ):
         with pytest.raises(ValueError, match=message):
             problems.fit(bayes, data)

@@ -1,5 +1,6 @@
 """The Bernoulli likelihood: p = sigmoid(f), for each unit alone."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import tensorflow as tf
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods import labels
 from keras_ctk._likelihoods.base import FEWEST_DRAWS, Calibration, Likelihood
+from keras_ctk._likelihoods.classes import mixed_entropies
 from keras_ctk._likelihoods.distributions import BernoulliPrediction, per_example, tfd
+from keras_ctk._likelihoods.mixture_distributions import log_mean, of_classes
 from keras_ctk._likelihoods.scores import sums_before
 
 # The trapezoid rule, unlike Gauss-Hermite, still resolves the sigmoid under a wide Gaussian.
@@ -62,6 +65,20 @@ class Bernoulli(Likelihood):
             "aleatoric": tf.reduce_sum(aleatoric, -1, keepdims=True),
             "epistemic": tf.reduce_sum(epistemic, -1, keepdims=True),
         }
+
+    def mix(self, members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        yes, no = (
+            log_mean([tf.math.log_sigmoid(sign * each["logits"]) for each in members])
+            for sign in (1, -1)
+        )
+        found = {"prediction": tf.exp(yes), "logits": yes - no}
+        return found | mixed_entropies(members, _entropy(yes, no))
+
+    def mixture_distribution(self, parameters: dict[str, Tensor], members: list[Any]) -> Any:
+        return of_classes(self.distribution(parameters), members)
+
+    def label_value(self, parameters: dict[str, Array]) -> Array:
+        return np.asarray(1 - np.abs(2 * parameters["prediction"] - 1))
 
     def votes(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
         variance = tf.reduce_sum(tf.square(tf.cast(root, tf.float64)), -1)

@@ -46,6 +46,19 @@ class Symmetric(Regression):
     def standard_quantile(self, parameters: dict[str, Tensor], level: Tensor) -> Tensor:
         return tf.math.ndtri(level)
 
+    def standard_cdf(self, parameters: dict[str, Tensor], z: Tensor) -> Tensor:
+        return tf.math.erfc(-z / math.sqrt(2)) / 2
+
+    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        return self.standard_cdf(parameters, self._z(parameters, y))
+
+    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        return self.standard_cdf(parameters, -self._z(parameters, y))
+
+    def _z(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+        mean, scale = (tf.cast(parameters[n], y.dtype) for n in ("prediction", self.scales[0]))
+        return (y - mean) / scale
+
     def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
         scale = parameters["stddev"]
         residual = (y - parameters["prediction"]) / scale

@@ -79,6 +79,11 @@ class StudentT(SquaredLoss, Symmetric):
             level
         )
 
+    def standard_cdf(self, parameters: dict[str, Tensor], z: Tensor) -> Tensor:
+        df = tf.cast(parameters["df"], z.dtype) + tf.zeros_like(z)
+        tail = tf.math.betainc(df / 2, 0.5 + 0 * df, df / (df + z**2)) / 2
+        return tf.where(z < 0, tail, 1 - tail)
+
     def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
         scale, df = (tf.cast(parameters[name], tf.float64) for name in ("scale", "df"))
         z = tf.cast(y - parameters["prediction"], tf.float64) / scale

@@ -1,5 +1,7 @@
 """The validation data's outputs and their roots, kept so that tuning needs the network once."""
 
+from typing import NamedTuple
+
 import numpy as np
 import tensorflow as tf
 
@@ -10,6 +12,7 @@ from keras_ctk._data.batch import Batch, Reservoir, join
 from keras_ctk._data.examples import Examples
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._likelihoods.classes import narrow_root
+from keras_ctk._posterior.familiarity import Collector, Familiarity
 from keras_ctk._posterior.noise.correlation import ResidualVectors
 from keras_ctk._posterior.predictor import Predictor
 
@@ -17,17 +20,31 @@ _MOST_ROWS = 2**15
 """A random sample of so many labels is plenty for a few parameters."""
 
 
+class Recorded(NamedTuple):
+    """From one pass over the validation data.
+
+    Attributes:
+        rows: Each head's labelled positions, whose `x` is the mean, the tuning root and a factor
+            on σ.
+    """
+
+    rows: list[Batch]
+    residuals: list[ResidualVectors]
+    familiarity: Familiarity | None
+
+
 def record(
     predictor: Predictor, validation: Examples, settings: Settings, monitor: Monitor
-) -> tuple[list[Batch], list[ResidualVectors]]:
-    """Each head's labelled positions, whose `x` is the mean, the tuning root and a factor on σ."""
+) -> Recorded:
     labeller, rng = Labeller(predictor.linear, predictor.likelihoods), np.random.default_rng(0)
     kept: dict[int, Reservoir] = {}
     vectors = [ResidualVectors(each, settings.memory_budget) for each in predictor.likelihoods]
+    collector = Collector(predictor)
     monitor.begin_phase("Predicting the validation data")
     results = predictor.stream("tuning", validation, settings.batch_size)
     for batch, answer in monitor.track(results, validation.count):
         labelled = labeller(batch)
+        collector.add(batch.x, answer, np.any([each.any((1, 2)) for each in labelled.weight], 0))
         for n, (y, found) in enumerate(zip(labelled.y, answer, strict=True)):
             mean, mask = (found[name].reshape(*y.shape[:2], -1) for name in ("mean", "mask"))
             vectors[n].add(mean, y, labelled.weight[n] * mask)
@@ -46,7 +63,7 @@ def record(
             "No label of the validation data counts: for an output of the model, every one is "
             "masked, ignored or has weight 0."
         )
-    return [join(reservoir.batches()) for reservoir in kept.values()], vectors
+    return Recorded([join(each.batches()) for each in kept.values()], vectors, collector.result())
 
 
 def narrowed(root: Array, scales: Array | None) -> Array:

@@ -20,14 +20,13 @@ from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.batch import Batch
-from keras_ctk._data.examples import Examples
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._posterior.covariance import Covariance
 from keras_ctk._posterior.diagnostics import warn_if_collapsed
 from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.prior import Prior
 from keras_ctk._posterior.tuning.calibration import LOG_LIMIT, CalibrationFit, HeadTuner
-from keras_ctk._posterior.tuning.recording import narrowed, record, without_factors
+from keras_ctk._posterior.tuning.recording import Recorded, narrowed, without_factors
 from keras_ctk._posterior.tuning.widening import widest_prior, widest_spread
 
 _USUAL_EVALUATIONS = 50
@@ -38,14 +37,14 @@ Fits = list[tuple[Batch, CalibrationFit]]
 
 def tune(
     predictor: Predictor,
-    validation: Examples,
+    validation: Recorded,
     prior: Prior,
     curvature: Curvature,
     constants: Sequence[Calibration | None],
 ) -> Predictor:
     """`constants` has, for each head whose σ(x) must prove itself, the calibration without it."""
     settings, monitor = curvature.settings, curvature.monitor
-    recorded, vectors = record(predictor, validation, settings, monitor)
+    recorded, vectors = list(validation.rows), validation.residuals
     heads = [HeadTuner(each, settings, monitor) for each in predictor.likelihoods]
     monitor.begin_phase("Tuning", _USUAL_EVALUATIONS * len(heads) * 4)
     starts, noises = list(predictor.calibrations), list(predictor.noises)

@@ -1,0 +1,192 @@
+"""How like the validation data an input is, as a p-value.
+
+Three scores fail on different inputs: the last hidden features' Mahalanobis distance, their angle
+to the nearest validation examples, and the uncertainty under a wide posterior that tuning does not
+touch. Each becomes a p-value among the validation data's own scores. The sum of their logarithms
+is ranked there again, which makes the result uniform.
+
+A validation example is scored as if it were new, by leaving it out of its own reference.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base import seeds
+from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._base.warnings import warn
+from keras_ctk._data.batch import Batch, Reservoir, join
+from keras_ctk._data.fingerprint import digest, hashes
+from keras_ctk._likelihoods.base import FEWEST_DRAWS, Likelihood
+from keras_ctk._network.last_hidden import mean_over_positions
+from keras_ctk._posterior.mixture import AnyPredictor
+from keras_ctk._posterior.noise.residuals import calibration_at
+from keras_ctk._posterior.predictor import Answer, Predictor
+
+_MOST_SCORES, _MOST_FEATURES = 8192, 2048
+_WIDE, _NEIGHBOUR, _RIDGE = 3.0, 3, 0.01
+# The same input can round differently in another batch, and a tie must still count as one.
+_ROUNDING = 1e-4
+
+
+class Reference:
+    """What one posterior keeps of its validation data.
+
+    Attributes:
+        arrays: "largest", each feature's greatest size, and "features", some examples' over that,
+            which undoes any rescaling; for each head n its "units n", its untuned "noise n" and
+            the "scales n" on its tuning root; "scores", with a row for each example; and "data",
+            a checksum of those examples.
+    """
+
+    def __init__(self, arrays: dict[str, Array]) -> None:
+        self.arrays = arrays
+
+    @functools.cached_property
+    def _whitening(self) -> tuple[Array, Array]:
+        features = self.arrays["features"].astype(float)
+        centre = features.mean(0)
+        values, vectors = np.linalg.eigh((features - centre).T @ (features - centre))
+        return centre, vectors / np.sqrt(values.clip(0) + _RIDGE * values.mean() + 1e-6)
+
+    def distances(self, features: Tensor, own: Array | None = None) -> Tensor:
+        """(B, 2). `own` is each one's row in "features", for those that have one."""
+        known, (centre, whitening) = self.arrays["features"], self._whitening
+        # No example of the reference is outside this range, so a new one must not be either.
+        z = tf.clip_by_value(tf.cast(features, tf.float64) / self.arrays["largest"], -1, 1)
+        z = tf.cast(tf.cast(z, tf.float16), tf.float64)
+        squares = tf.reduce_sum(tf.square((z - centre) @ whitening), -1)
+        cosines = tf.matmul(_unit(z), _unit(tf.cast(known, tf.float64)), transpose_b=True)
+        if own is not None:
+            share = len(known) / (len(known) - 1)
+            squares = share**2 * squares / tf.maximum(1 - share * squares, 1e-12)
+            cosines -= 3 * tf.one_hot(own, len(known), dtype=tf.float64)
+        nearest = tf.math.top_k(cosines, min(_NEIGHBOUR, len(known) - 1)).values[:, -1]
+        return tf.stack([squares, tf.maximum(1 - nearest, 1e-6)], -1)
+
+    def uncertainties(self, likelihoods: Sequence[Likelihood], answer: Answer) -> Tensor:
+        """(B, heads), from an answer to the query "tuning"."""
+        found = []
+        for n, (likelihood, head) in enumerate(zip(likelihoods, answer, strict=True)):
+            count, units = tf.shape(head["mean"])[0], int(self.arrays[f"units {n}"])
+            mean = tf.reshape(head["mean"], [count, -1, units])
+            root = tf.reshape(head["root"], [count, -1, units, head["root"].shape[-1]])
+            root *= tf.cast(self.arrays[f"scales {n}"], root.dtype)
+            cheaper = replace(likelihood, draws=FEWEST_DRAWS)
+            each = cheaper.unfamiliarity(mean, root, calibration_at(self.arrays[f"noise {n}"]))
+            found.append(mean_over_positions(tf.cast(each, tf.float64), head["mask"])[:, 0])
+        return tf.stack(found, -1)
+
+    def surprise(self, scores: Tensor, new: bool) -> Tensor:
+        """Minus the sum of the scores' log-p-values, in which the heads together count once."""
+        columns = self.arrays["scores"].T
+        logs = [-tf.math.log(_p(known, scores[:, i], new)) for i, known in enumerate(columns)]
+        return logs[0] + logs[1] + tf.reduce_mean(logs[2:], 0)
+
+
+class Familiarity:
+    """For a posterior, or for the members of a mixture."""
+
+    def __init__(self, references: Sequence[Reference]) -> None:
+        self.references = references
+        self.count = min(len(each.arrays["scores"]) for each in references)
+        self.stored = sum(len(each.arrays["features"]) for each in references)
+        with tf.init_scope():
+            self._known = [
+                each.surprise(each.arrays["scores"].astype(float), False).numpy()
+                for each in references
+            ]
+        self._aligned = len({int(each.arrays["data"]) for each in references}) == 1
+
+    def warn_if_conservative(self) -> None:
+        if not self._aligned:
+            warn(
+                "The members were fitted with different validation data, so the mixture's "
+                "p-values are valid but too large, and raise fewer alarms. Give them the same."
+            )
+
+    def p_values(self, predictor: AnyPredictor, answer: Answer) -> Tensor:
+        found = []
+        for reference, member, own in zip(
+            self.references, predictor.members, predictor.split(answer), strict=True
+        ):
+            distances = reference.distances(own[0]["features"])
+            scores = tf.concat([distances, reference.uncertainties(member.likelihoods, own)], -1)
+            found.append(reference.surprise(scores, True))
+        if self._aligned:
+            return _p(np.sum(self._known, 0), tf.add_n(found), True)
+        # Twice the mean of any p-values is one (Rüschendorf, 1982).
+        each = [_p(known, own, True) for known, own in zip(self._known, found, strict=True)]
+        return tf.minimum(2 * tf.reduce_mean(each, 0), 1)
+
+
+class Collector:
+    """Makes a `Familiarity` from an untuned predictor's answers on the validation data."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self._arrays = predictor, dict[str, Array]()
+        self._kept, self._rng = Reservoir(_MOST_SCORES), seeds.generator(0, "familiarity")
+
+    def add(self, x: Nest, answer: Answer, counts: Array) -> None:
+        """`counts` says for each example whether it does."""
+        self._arrays = self._arrays or _wide_posterior(self._predictor, answer)
+        scores = Reference(self._arrays).uncertainties(self._predictor.likelihoods, answer)
+        priority = (1 - self._rng.random(len(counts))) * counts
+        found = answer[0]["features"], scores.numpy(), hashes(x), priority
+        self._kept.offer(Batch(found), priority)
+
+    def result(self) -> Familiarity | None:
+        features, uncertainties, keys, priority = join(self._kept.batches()).x
+        if len(features) < 2:
+            return None
+        chosen = np.argsort(priority)[-_MOST_FEATURES:]
+        largest = np.abs(features[chosen]).max(0).astype(float) + 1e-30
+        # By way of the same two types as a new input, so that an equal one ties.
+        scaled = tf.cast(features[chosen] / largest, tf.float16).numpy()
+        reference = Reference(self._arrays | {"largest": largest, "features": scaled})
+        distances = np.empty((len(features), 2))
+        others = np.setdiff1d(np.arange(len(features)), chosen)
+        for start in range(0, _MOST_SCORES, 512):
+            own = np.arange(len(chosen))[start : start + 512]
+            for rows, places in ((chosen[own], own), (others[start : start + 512], None)):
+                if len(rows):
+                    distances[rows] = reference.distances(features[rows], places)
+        order = np.argsort(keys)  # The members of a mixture then agree on it.
+        reference.arrays["scores"] = np.c_[distances, uncertainties][order].astype(np.float32)
+        reference.arrays["data"] = np.array(digest(keys[order]))
+        return Familiarity([reference])
+
+
+def pooled(members: Sequence[Familiarity | None]) -> Familiarity | None:
+    known = [each for each in members if each]
+    whole = len(known) == len(members)
+    return Familiarity([one for each in known for one in each.references]) if whole else None
+
+
+def _wide_posterior(predictor: Predictor, answer: Answer) -> dict[str, Array]:
+    """Its α is a few times the weights' own size."""
+    linear, covariance = predictor.linear, predictor.covariance
+    weights = linear.network.flatten(linear.network.chosen(linear.point.values))
+    size = 1.0 if linear.space == "connectivity" else float(tf.norm(weights)) / linear.size**0.5
+    factor, arrays = _WIDE * size / covariance.prior_scale, {}
+    rescalable = covariance.root_scales(answer[0]["root"].shape[-1]) is not None
+    for n, (head, found) in enumerate(zip(linear.structure.heads, answer, strict=True)):
+        width = found["root"].shape[-1]
+        scales = covariance.rescaled(factor, 1).root_scales(width) if rescalable else factor
+        arrays[f"scales {n}"], arrays[f"units {n}"] = np.asarray(scales), np.array(head.width)
+        arrays[f"noise {n}"] = predictor.calibrations[n].noise.numpy()
+    return arrays
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return tf.math.l2_normalize(rows, -1)
+
+
+def _p(known: Array, scores: Tensor, new: bool) -> Tensor:
+    """The share of the known scores, and of a `new` one, that are at least as large as each."""
+    ordered = np.sort(known).astype(float)
+    below = tf.searchsorted(ordered, scores - _ROUNDING * tf.abs(scores))
+    return tf.cast(len(known) + int(new) - below, tf.float64) / (len(known) + 1)

@@ -1,0 +1,40 @@
+"""A posterior in a few lines of text."""
+
+import math
+
+import tensorflow as tf
+
+from keras_ctk._base.results import as_text
+from keras_ctk._posterior.fitting import Fitted
+
+_TUNED = {True: "on validation data", False: "no", None: "not recorded in its file"}
+
+
+def summary_lines(fitted: Fitted) -> list[str]:
+    report, members = fitted.report, fitted.predictor.members
+    tensors = tf.nest.flatten([each.arrays for each in members])
+    size = sum(math.prod(each.shape) * each.dtype.size for each in tensors)
+    samples = sum(each.covariance.num_samples for each in members)
+    methods = ", ".join(each.covariance.name for each in members)
+    classifies = any(each.classifies for each in fitted.predictor.likelihoods)
+    known = fitted.familiarity
+    rows = {
+        "Method": methods + f" ({samples} samples)" * bool(samples),
+        "Converged": None if report.converged else f"no; the residual is {report.residual:.2g}",
+        "Likelihood": report.likelihood,
+        "Uncertain weights": f"{report.num_weights:,}",
+        "Memory": f"{size / 2**20:,.2f} MiB",
+        "Prior scale": report.prior_scale,
+        "Spread": report.spread,
+        "Noise scale": report.noise_scale,
+        "Noise": report.noise,
+        "Noise shape": report.noise_shape,
+        "Temperature": report.temperature if classifies else None,
+        "Tuned": _TUNED[report.tuned],
+        "Conformal scores": f"{report.num_conformal:,} examples"
+        if report.num_conformal
+        else "none; intervals and sets carry no guarantee",
+        "Familiarity": f"from {known.count:,} examples" if known else "not available",
+    }
+    shown = {k: v for k, v in rows.items() if any(e is not None for e in tf.nest.flatten(v))}
+    return [f"  {name:<19}{as_text(value)}" for name, value in shown.items()]
