@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 TUTORIALS := $(basename $(notdir $(wildcard docs/tutorials/*.md)))
-PYTEST := MALLOC_ARENA_MAX=2 "$(BIN)/python" -m pytest -n 2 --dist loadgroup
+TESTED ?= $(BIN)/python
+MARKS := not exhaustive
+PYTEST = MALLOC_ARENA_MAX=2 "$(TESTED)" -m pytest -n 2 --dist loadgroup -m "$(MARKS)"
 # TensorFlow never frees what XLA has compiled, so the tests take two rounds of processes.
 FIRST := tests/test_models.py tests/test_examples.py tests/data tests/saving tests/sharpness
 
-.PHONY: demo test lint docs tutorials installs
+.PHONY: demo test test-all lint docs tutorials oldest installs
 
 demo: .venv/examples.installed
 	"$(BIN)/python" examples/quickstart.py
@@ -13,6 +15,9 @@ demo: .venv/examples.installed
 test: .venv/dev.installed
 	$(PYTEST) $(FIRST)
 	$(PYTEST) $(addprefix --ignore=,$(FIRST))
+
+test-all: MARKS :=
+test-all: test
 
 lint: .venv/dev.installed
 	"$(BIN)/ruff" check .
@@ -28,6 +33,10 @@ tutorials: .venv/examples.installed
 	set -e; cd docs/tutorials; for name in $(TUTORIALS); do \
 		"$(BIN)/python" ../../examples/$$name.py > $$name.new; mv $$name.new $$name.txt; \
 	done; rm -rf logs
+	"$(BIN)/python" docs/include.py
+
+oldest: .venv/dev.installed
+	"$(BIN)/python" tests/installs.py --oldest
 
 installs: .venv/dev.installed
 	"$(BIN)/python" tests/installs.py $(PYTHONS)

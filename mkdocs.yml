@@ -23,10 +23,6 @@ markdown_extensions:
   - pymdownx.arithmatex: {generic: true}
   - pymdownx.highlight
   - pymdownx.superfences
-  - pymdownx.snippets:
-      base_path: [!relative $config_dir]
-      check_paths: true
-      dedent_subsections: true
 
 plugins:
   - search
@@ -50,41 +46,45 @@ plugins:
             show_source: false
 
 nav:
-  - Home: index.md
-  - Tutorials:
-      - tutorials/watch_sharpness.md
+  - Start:
+      - index.md
+      - choosing.md
+      - changelog.md
+  - Add error bars:
       - tutorials/error_bars.md
       - tutorials/calibrate.md
-      - tutorials/certify.md
-      - tutorials/why_scale_matters.md
-      - tutorials/pretrained_backbone.md
-      - tutorials/second_task.md
-      - tutorials/automate.md
       - tutorials/forecast.md
-  - Guide:
-      - choosing.md
-      - sharpness.md
       - predictions.md
       - noise.md
       - tuning.md
-      - guarantees.md
       - metrics.md
+  - Decide with a guarantee:
+      - tutorials/automate.md
+      - tutorials/certify.md
+      - guarantees.md
       - bounds.md
-      - saving.md
+  - Flag inputs and choose labels:
+      - tutorials/drift.md
+      - tutorials/labelling.md
+      - unfamiliar.md
+  - Train a better model:
+      - tutorials/watch_sharpness.md
+      - tutorials/why_scale_matters.md
+      - tutorials/second_task.md
+      - ensembles.md
+      - sharpness.md
       - continual.md
-      - measures.md
-      - kernels.md
-      - fisher.md
+  - Run and serve it:
+      - tutorials/pretrained_backbone.md
+      - saving.md
       - supported.md
       - devices.md
-      - laplace-torch.md
       - troubleshooting.md
-  - Background:
-      - maths.md
-      - method.md
+  - Compare:
       - benchmarks.md
       - speed.md
-  - Reference:
-      - conventions.md
+      - laplace-torch.md
+  - Look up:
       - reference.md
+      - method.md
       - architecture.md

@@ -15,7 +15,7 @@ args = command_line.parse(__doc__, __file__, dataset="fashion_mnist")
 # Showing a risk of 1% takes 597 examples without an error, and the small sets have fewer.
 risk = 0.1 if args.quick or args.dataset is None else 0.01
 
-# --8<-- [start:train]
+# [start:train]
 (x, y), unseen = image_sets.load(args.dataset, args.data_dir, most=30_000)
 (x, y), validation = image_sets.split((x, y), len(y) * 9 // 10)
 calibration, (x_new, y_new) = image_sets.split(unseen, len(unseen[1]) // 2)
@@ -34,9 +34,9 @@ model.fit(x, y, batch_size=64, epochs=20, verbose=0)
 
 bayes = ctk.ConnectivityLaplace(model, method="kronecker")
 bayes.fit(x, y, validation_data=validation, verbose=0)
-# --8<-- [end:train]
+# [end:train]
 
-# --8<-- [start:decide]
+# [start:decide]
 bayes.conformalize(*calibration, verbose=0)
 
 probabilities = bayes.predict(x_new, verbose=0)
@@ -51,15 +51,15 @@ held = sets[np.arange(len(y_new)), y_new]
 for name, rows in (("All", slice(None)), ("For a person", ~automatic)):
     size = sets[rows].sum(1).mean()
     print(f"{name}: {size:.1f} classes in a 95% set, right in {held[rows].mean():.1%}")
-# --8<-- [end:decide]
+# [end:decide]
 
-# --8<-- [start:serve]
+# [start:serve]
 with tempfile.TemporaryDirectory() as folder:
     bayes.export(folder, verbose=False, coverage=0.95, risk=risk)
     served = tf.saved_model.load(folder)
     answers = served.serve(x_new[:256])
 print("Served:", sorted(answers))
-# --8<-- [end:serve]
+# [end:serve]
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
 ctk.plots.risk_coverage(probabilities, y_new, label="new cases", ax=left)

@@ -11,7 +11,7 @@ import keras_ctk as ctk
 args = command_line.parse(__doc__, __file__, dataset="fashion_mnist", unfamiliar="mnist")
 epochs = 30 if args.quick else 60
 
-# --8<-- [start:train]
+# [start:train]
 (x, y), unseen = image_sets.load(args.dataset, args.data_dir, most=6000)
 validation, (x_test, y_test) = image_sets.split(unseen, len(unseen[1]) // 3)
 _, (strange, _) = image_sets.load(args.unfamiliar, args.data_dir, most=1000)
@@ -30,9 +30,9 @@ model = keras.Sequential(
 )
 model.compile(keras.optimizers.Adam(0.003), "sparse_categorical_crossentropy")
 model.fit(x, y, batch_size=64, epochs=epochs, verbose=0)
-# --8<-- [end:train]
+# [end:train]
 
-# --8<-- [start:calibrate]
+# [start:calibrate]
 bayes = ctk.ConnectivityLaplace(model)
 bayes.fit(x, y, validation_data=validation, verbose=0)
 report = bayes.report
@@ -49,17 +49,16 @@ for name, scored in (("network", model), ("posterior", bayes)):
         f"  AUROC {ctk.metrics.unfamiliar_auroc(scored, x_test, strange):.3f}"
     )
     ctk.plots.reliability(p, y_test, num_bins=10, label=name, ax=left)
-# --8<-- [end:calibrate]
+# [end:calibrate]
 
-# --8<-- [start:flag]
-threshold = np.quantile(bayes.uncertainty(validation[0]).epistemic, 0.95)
+# [start:flag]
 for name, images in (("familiar", x_test), ("unfamiliar", strange)):
-    doubt = bayes.uncertainty(images).epistemic
-    print(f"Flagged {np.mean(doubt > threshold):.0%} of the {name} images")
-    # --8<-- [end:flag]
-    right.hist(doubt, 30, density=True, alpha=0.6, label=name)
+    p = bayes.familiarity(images, verbose=0)
+    print(f"Flagged {np.mean(p < 0.05):.0%} of the {name} images")
+    # [end:flag]
+    right.hist(p, np.linspace(0, 1, 21), density=True, alpha=0.6, label=name)
 
-right.axvline(threshold, color="black", linestyle=":", label="threshold")
-right.set(xlabel="uncertainty from the weights (nats)", ylabel="density", yscale="log")
+right.axvline(0.05, color="black", linestyle=":", label="threshold")
+right.set(xlabel="familiarity, a p-value", ylabel="density")
 right.legend()
 figure.savefig(args.figure, dpi=100)

@@ -10,7 +10,7 @@ import keras_ctk as ctk
 args = command_line.parse(__doc__, __file__, dataset="mnist")
 epochs, passes = (10, 4) if args.quick else (20, 100)
 
-# --8<-- [start:train]
+# [start:train]
 given, (x_test, y_test) = image_sets.load(args.dataset, args.data_dir, most=12_000)
 # Split before anything is trained or chosen.
 (x, y), held = image_sets.split(given, len(given[1]) // 2)
@@ -33,10 +33,10 @@ def trained(count):
     return model
 
 
-# --8<-- [end:train]
+# [end:train]
 
 figure, panels = plt.subplots(1, 2, figsize=(10, 2.8), layout="constrained")
-# --8<-- [start:certify]
+# [start:certify]
 for count, ax in zip((len(x), 200), panels, strict=True):
     model = trained(count)
     result = ctk.pac_bayes_bound(model, *held, delta=0.05, max_iterations=passes, verbose=0)
@@ -48,7 +48,7 @@ for count, ax in zip((len(x), 200), panels, strict=True):
     draw = result.posterior.evaluate(x_test, y_test, verbose=0)[1]
     network = (model.predict(x_test, verbose=0).argmax(1) != y_test).mean()
     print(f"Test error: {draw:.2%} for a draw, {network:.2%} for the network\n")
-    # --8<-- [end:certify]
+    # [end:certify]
     ax.set_title(f"trained on {count:,} examples")
 
 figure.savefig(args.figure, dpi=100)

@@ -11,7 +11,7 @@ import keras_ctk as ctk
 args = command_line.parse(__doc__, __file__)
 epochs = 100 if args.quick else 1000
 
-# --8<-- [start:train]
+# [start:train]
 heights = cbook.get_sample_data("jacksboro_fault_dem.npz")["elevation"]
 metres = heights[len(heights) // 2].astype("float32")
 x = np.linspace(-2, 2, len(metres), dtype="float32")[:, None]
@@ -28,9 +28,9 @@ model.compile(
     keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 5 * epochs)), "mse"
 )
 model.fit(x[train].repeat(epochs, 0), y[train].repeat(epochs), verbose=0)
-# --8<-- [end:train]
+# [end:train]
 
-# --8<-- [start:predict]
+# [start:predict]
 bayes = ctk.ConnectivityLaplace(model)
 bayes.fit(x[train], y[train], validation_data=(x[validation], y[validation]), verbose=0)
 print(f"Prior scale {bayes.report.prior_scale:.1f}, {bayes.report.noise} noise")
@@ -50,7 +50,7 @@ for title, (lower, upper) in bands.items():
 parts = bayes.uncertainty(x)
 share = (parts.epistemic / parts.total)[:, 0]
 print(f"Epistemic: {share[test].mean():.0%} near the data, {share[gap].mean():.0%} in the gap")
-# --8<-- [end:predict]
+# [end:predict]
 
 figure, panels = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
 for (title, (lower, upper)), ax in zip(bands.items(), panels, strict=True):

@@ -10,7 +10,7 @@ import keras_ctk as ctk
 
 args = command_line.parse(__doc__, __file__)
 
-# --8<-- [start:train]
+# [start:train]
 volume = cbook.get_sample_data("goog.npz")["price_data"]["volume"] / 1e6
 windows = np.lib.stride_tricks.sliding_window_view(volume, 20 + 5).astype("float32")
 usual = windows[:, :20].mean(1, keepdims=True)
@@ -30,18 +30,18 @@ model.fit(x[train], y[train], epochs=20 if args.quick else 100, verbose=0)
 bayes = ctk.ConnectivityLaplace(model)
 bayes.fit(x[train], y[train], validation_data=(x[validation], y[validation]), verbose=0)
 print(f"σ for each day ({bayes.report.noise}):", bayes.report.noise_scale.round(2))
-# --8<-- [end:train]
+# [end:train]
 
-# --8<-- [start:band]
+# [start:band]
 bayes.conformalize(x[calibration], y[calibration], verbose=0)
 bands = {}
 for name, joint in (("each day", False), ("the whole week", True)):
     lower, upper = bands[name] = bayes.predict_interval(x[test], 0.9, joint=joint)
     inside = (lower <= y[test]) & (y[test] <= upper)
     print(f"90% for {name}: holds {inside.mean():.0%} of days, {inside.all(1).mean():.0%} of weeks")
-# --8<-- [end:band]
+# [end:band]
 
-# --8<-- [start:total]
+# [start:total]
 week = bayes.predict_distribution(x[test], covariance="outputs")
 total, covariance = week.mean().numpy().sum(1), week.covariance().numpy()
 reaches = {
@@ -51,7 +51,7 @@ reaches = {
 for name, reach in reaches.items():
     covered = np.abs(y[test].sum(1) - total) <= reach
     print(f"90% for the total, with {name}: holds {covered.mean():.0%}")
-# --8<-- [end:total]
+# [end:total]
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
 unit, days = usual[test, 0], np.arange(1, 6)

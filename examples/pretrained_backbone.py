@@ -31,7 +31,7 @@ else:
     except OSError:
         sys.exit("Cannot download the backbone's weights. Pass --offline to do without them.")
 
-# --8<-- [start:train]
+# [start:train]
 head = keras.Sequential([keras.layers.Dense(int(y.max()) + 1, "softmax")], name="head")
 head.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
 head.fit(backbone.predict(x, verbose=0), y, batch_size=128, epochs=30, verbose=0)
@@ -40,9 +40,9 @@ model = keras.Model(backbone.input, head(backbone.output))
 bayes = ctk.ConnectivityLaplace(model, subset="last_layer")
 bayes.fit(x, y, validation_data=validation, verbose=0)
 print(f"{bayes.report.num_weights:,} of {model.count_params():,} weights are uncertain")
-# --8<-- [end:train]
+# [end:train]
 
-# --8<-- [start:serve]
+# [start:serve]
 bayes.save(folder / "posterior.keras")
 loaded = keras.saving.load_model(folder / "posterior.keras")
 loaded.export(folder / "served", verbose=False)
@@ -51,9 +51,9 @@ loaded.export(folder / "served", verbose=False)
 served = tf.saved_model.load(folder / "served")
 answers = {name: value.numpy() for name, value in served.serve(x_test).items()}
 print("The server returns", ", ".join(sorted(answers)))
-# --8<-- [end:serve]
+# [end:serve]
 
-# --8<-- [start:use]
+# [start:use]
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
 for name, p in (
     ("network", model.predict(x_test, verbose=0)),
@@ -65,7 +65,7 @@ for name, p in (
 correct = (answers["probabilities"].argmax(1) == y_test)[answers["total"].argsort()]
 surer = correct[: len(correct) // 2]
 print(f"Accuracy: {correct.mean():.1%} on all, {surer.mean():.1%} on the surer half")
-# --8<-- [end:use]
+# [end:use]
 
 answered = np.arange(1, len(correct) + 1)
 right.plot(answered / len(correct), correct.cumsum() / answered)

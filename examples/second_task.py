@@ -11,7 +11,7 @@ import keras_ctk as ctk
 args = command_line.parse(__doc__, __file__, dataset="mnist")
 epochs, strengths = (6, [0, 100]) if args.quick else (15, [0, 10, 100, 1000, 10_000])
 
-# --8<-- [start:first]
+# [start:first]
 train, unseen = image_sets.load(args.dataset, args.data_dir, most=8000)
 validation, test = image_sets.split(unseen, len(unseen[1]) // 3)
 
@@ -33,7 +33,7 @@ model = keras.Sequential(
 model.compile("adam", "sparse_categorical_crossentropy")
 model.fit(*train, batch_size=64, epochs=epochs, verbose=0)
 first_weights = model.get_weights()
-# --8<-- [end:first]
+# [end:first]
 
 
 def accuracies(data):
@@ -43,7 +43,7 @@ def accuracies(data):
 
 print("After the first task: {:.1%} on it, {:.1%} on the second\n".format(*accuracies(test)))
 
-# --8<-- [start:second]
+# [start:second]
 scores, results = {}, {}
 for strength in strengths:
     model.set_weights(first_weights)
@@ -53,7 +53,7 @@ for strength in strengths:
     ewc.fit(*turned(train), batch_size=64, epochs=epochs, verbose=0)
     scores[strength], results[strength] = np.mean(accuracies(validation)), accuracies(test)
 best = max(scores, key=scores.get)
-# --8<-- [end:second]
+# [end:second]
 
 print("strength   first  second")
 for strength, (first, second) in results.items():

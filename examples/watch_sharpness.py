@@ -12,7 +12,7 @@ args = command_line.parse(__doc__, __file__, dataset="fashion_mnist")
 epochs = 3 if args.quick else 40
 
 
-# --8<-- [start:train]
+# [start:train]
 def train(name, weight_decay):
     keras.utils.set_random_seed(0)
     model = keras.Sequential(
@@ -33,9 +33,9 @@ def train(name, weight_decay):
 
 
 runs = {name: train(name, decay) for name, decay in (("plain", 0.0), ("decayed", 1.0))}
-# --8<-- [end:train]
+# [end:train]
 
-# --8<-- [start:read]
+# [start:read]
 figure, (left, middle, right) = plt.subplots(1, 3, figsize=(10, 3), layout="constrained")
 for name, (model, history) in runs.items():
     cs = ctk.connectivity_sharpness(model, x)
@@ -47,7 +47,7 @@ for name, (model, history) in runs.items():
     ctk.plots.sharpness_curve(history, label=name, ax=left)
     middle.plot(range(1, epochs + 1), history.history["val_accuracy"])
 ctk.plots.sharpness_by_layer(cs, ax=right)
-# --8<-- [end:read]
+# [end:read]
 
 middle.set(xlabel="epoch", ylabel="test accuracy")
 right.set_title(name)

@@ -27,3 +27,20 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)
+
+
+# `make test` runs these tests on these cases alone, and `make test-all` on every one.
+USUAL_CASES = {
+    "test_rto_matches_a_dense_solve": "sequential_regression frozen_backbone convolution "
+    "masked_tokens strings outputs_as_dict mixed_float16",
+    "test_kronecker_posterior": "two_inputs shared_and_tied lora normalisation_and_dropout "
+    "special_convolutions masked_attention lstm strings multi_label outputs_as_list float64",
+    "test_familiarity_and_selection": "frozen_backbone unet_per_pixel strings outputs_as_dict",
+    "test_applications_pass_the_self_checks": "ResNet50V2 VGG16",
+}
+
+
+def pytest_itemcollected(item):
+    usual = USUAL_CASES.get(getattr(item, "originalname", None))
+    if usual is not None and item.callspec.id not in usual.split():
+        item.add_marker("exhaustive")

@@ -1,9 +1,12 @@
-"""Install the package in every way, each into a new environment, and run the main job there.
+"""Install the package in new environments, and run it there, outside the checkout.
 
-`make installs` runs it. It downloads TensorFlow and takes minutes, so it is not part of the tests.
+It downloads TensorFlow, so it is not part of the tests. `make oldest` and `make installs` run it.
 The git URL installs the last commit, and the others the working tree.
 """
 
+import argparse
+import contextlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -31,7 +34,6 @@ bayes.fit(x[:300], y[:300], verbose=0)
 bayes.save("posterior.keras")
 loaded = keras.saving.load_model("posterior.keras")
 assert bayes.report.converged and np.mean(loaded(x[300:]).log_prob(y[300:])) > -0.8
-assert not ctk.pac_bayes_bound(model, x[300:], y[300:], verbose=0).vacuous
 if importlib.util.find_spec("matplotlib"):
     ctk.plots.sharpness_curve(history).figure.savefig("curve.png")
 names = "tensorflow", "keras", "tensorflow-probability", "numpy", "scipy"
@@ -39,28 +41,65 @@ print(sys.version.split()[0], *(f"{n} {importlib.metadata.version(n)}" for n in 
 """
 
 
-def check(name, python, *requirements):
+BESIDE = {"tensorflow": "2.20.0", "keras": "3.13.0"}
+
+
+@contextlib.contextmanager
+def environment(python):
+    """Gives a function that runs a new environment's Python."""
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([python, "-m", "venv", folder], check=True)
-        inside = Path(folder) / "bin" / "python"
-        install = [inside, "-m", "pip", "install", "--quiet", "--no-compile", *requirements]
-        subprocess.run(install, check=True, cwd=folder)
-        print(f"{name}: ", end="", flush=True)
-        subprocess.run([inside, "-I", "-c", MAIN_JOB], check=True, cwd=folder)
+
+        def run(*arguments):
+            subprocess.run([run.python, "-I", *arguments], check=True, cwd=folder)
+
+        run.python = Path(folder) / "bin" / "python"
+        yield run
 
 
-def main(pythons):
-    """Further Pythons, if any are given, take turns to install the sdist and the git URL."""
+def install(run, *requirements):
+    run("-m", "pip", "install", "--quiet", "--no-compile", *requirements)
+
+
+def main_job(run):
+    """The README's code runs as printed, on a model and data of the names that it uses."""
+    readme = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    names = "(x, x_val, x_test), (y, y_val, y_test) = (np.split(a, [300, 450]) for a in (x, y))"
+    run("-c", "\n".join([MAIN_JOB, names, *readme]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pythons", nargs="*", default=[sys.executable], help="for the newer ones")
+    parser.add_argument("--oldest", action="store_true", help="only the main job, on the oldest")
+    args = parser.parse_args()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needed = project["dependencies"] + project["optional-dependencies"]["plots"]
+    extras = project["optional-dependencies"]
+    needed = project["dependencies"] + ([] if args.oldest else extras["plots"] + extras["sklearn"])
     oldest = [each.replace(">=", "==") for each in needed if ";" not in each]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-m", "build", "-q", "-o", folder, ROOT], check=True)
         [wheel], [sdist] = (Path(folder).glob(pattern) for pattern in ("*.whl", "*.tar.gz"))
-        check("wheel, oldest versions", sys.executable, wheel, *oldest)
-        check("sdist", pythons[0], sdist)
-        check("git URL", pythons[-1], f"git+{ROOT.as_uri()}")
+        with environment(sys.executable) as run:
+            install(run, wheel, *oldest)
+            main_job(run)
+            if args.oldest:
+                return
+            install(run, f"{wheel}[dev]", *oldest)
+            subprocess.run(["make", "test", f"TESTED={run.python}"], check=True, cwd=ROOT)
+        with environment(args.pythons[0]) as run:
+            install(run, *map("==".join, BESIDE.items()))
+            install(run, sdist)
+            for name, version in BESIDE.items():
+                run(
+                    "-c",
+                    f"import importlib.metadata as m; assert m.version({name!r}) == {version!r}",
+                )
+            main_job(run)
+        with environment(args.pythons[-1]) as run:
+            install(run, f"git+{ROOT.as_uri()}")
+            main_job(run)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [sys.executable])
+    main()

@@ -96,6 +96,17 @@ def custom():
     return problems.fit(ctk.ConnectivityLaplace(model, likelihood=likelihood, **GRAPH), X, Y)
 
 
+def mixture():
+    """With familiarity and conformal scores."""
+    members = [ctk.ConnectivityLaplace(classifier(), method="kronecker", num_samples=4)]
+    members.append(ctk.LinearizedLaplace(members[0]._untracked.model, **GRAPH))
+    for bayes in members:
+        problems.fit(bayes, X[:24], LABELS[:24], validation_data=(X[24:], LABELS[24:]))
+    mixed = ctk.Mixture(members)
+    mixed.conformalize(*problems.class_data(40, seed=1), verbose=0)
+    return mixed
+
+
 def weight_decay():
     first, last = (
         layers.Dense(n, kernel_regularizer=keras.regularizers.L2(n / 99)) for n in (3, 1)
@@ -132,7 +143,7 @@ CASES = {
     f.__name__: f
     for f in (exact, rto, low_rank, diagonal, weight_decay, as_layer, connectivity, ewc)
 }
-CASES |= {f.__name__: f for f in (kronecker, varying, custom)}  # From format 2 on.
+CASES |= {f.__name__: f for f in (kronecker, varying, custom, mixture)}  # From format 2 on.
 
 
 def answers(name, model):
@@ -143,7 +154,9 @@ def answers(name, model):
         found += [each.epistemic for each in tf.nest.flatten(model.uncertainty(x))]
     if name == "rto":
         found.append(model.evaluate(X[:5], LABELS[:5], verbose=0))
-    if name == "kronecker":
+    if name == "mixture":
+        found.append(model.familiarity(2 * x))
+    if name in ("kronecker", "mixture"):
         found += [model.predict_set(x, 0.5), model.report.num_conformal]
     if name in ("varying", "custom"):
         found.append(model.predict_interval(x, 0.8))

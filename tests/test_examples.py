@@ -62,7 +62,10 @@ def test_every_script_has_a_test_and_every_tutorial_a_script():
     for name in tutorials:
         page = (ROOT / f"docs/tutorials/{name}.md").read_text()
         sections = re.findall(r"\[start:(\w+)\]", (EXAMPLES / f"{name}.py").read_text())
-        assert re.findall(rf'^--8<-- "examples/{name}.py:(\w+)"$', page, re.MULTILINE) == sections
+        assert re.findall(rf"<!-- examples/{name}.py:(\w+) -->", page) == sections
+    filled = runpy.run_path(ROOT / "docs/include.py")["filled"]
+    for page in ROOT.glob("docs/**/*.md"):
+        assert filled(page.read_text()) == page.read_text(), "Run `python docs/include.py`."
 
 
 def test_without_a_network_one_line_names_the_offline_option(run, tmp_path):
@@ -134,3 +137,15 @@ def test_automate(run, local_set):
     found, _ = run("automate", *local_set)
     assert found["wrong"][found["automatic"]].mean() < found["risk"]
     np.testing.assert_array_equal(found["answers"]["accept"], found["automatic"][:256])
+
+
+def test_drift(run, local_set):
+    found, _ = run("drift", *local_set)
+    assert found["shares"][:10].mean() < 0.1
+    assert found["shares"][-3:].mean() > 2 * found["shares"][:10].mean()
+
+
+def test_labelling(run, local_set):
+    found, _ = run("labelling", *local_set)
+    assert len(set(found["labelled"])) == 120
+    assert found["chosen"][-1] > found["chosen"][0] + 0.05

@@ -43,7 +43,6 @@ def test_exact_posterior(case):
         assert oracle.relative_error(gaussian.covariance(), want) < 1e-3
 
 
-@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::keras_ctk.ReliabilityWarning")  # Of tuning on so few labels.
 def test_familiarity_and_selection(case):
     """The validation data's own p-values are at least their ranks, and so are mostly large."""

@@ -4,6 +4,6 @@ import keras
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
-        f"keras-ctk needs Keras's TensorFlow backend, and this is {keras.backend.backend()!r}: set "
-        "the environment variable KERAS_BACKEND=tensorflow before Keras is imported."
+        f"keras-ctk needs Keras's TensorFlow backend, and Keras uses {keras.backend.backend()!r}: "
+        "set the environment variable KERAS_BACKEND=tensorflow before Keras is imported."
     )

@@ -125,7 +125,7 @@ class AveragingCallback(keras.callbacks.Callback):
         # A model that samples when it is evaluated would change the draws of its training.
         state = _values(model.non_trainable_variables)
         try:
-            logs = model.evaluate(**self._validation, verbose=0, return_dict=True)
+            logs = model.evaluate(self._validation, verbose=0, return_dict=True)
         finally:
             _assign(model.non_trainable_variables, state)
         if "loss" not in logs:

@@ -1,4 +1,4 @@
-"""Checked examples as arguments for Keras's own `evaluate`."""
+"""Checked examples as a dataset for Keras's own `evaluate`."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ from keras_ctk._data.examples import open_examples
 from keras_ctk._data.pipelines import Expected, as_keras_batches
 
 
-def evaluation_data(data: Any, expected: Expected, steps: int | None, size: int) -> dict[str, Any]:
+def evaluation_data(data: Any, expected: Expected, steps: int | None, size: int) -> tf.data.Dataset:
     """From an argument like `validation_data`. The result can be used any number of times."""
     examples = open_examples(data, expected, steps, size)
     if examples.arrays is not None:
-        parts = keras.utils.unpack_x_y_sample_weight(_parts(examples.arrays))
-        return dict(zip(("x", "y", "sample_weight"), parts, strict=True), batch_size=size)
+        return tf.data.Dataset.from_tensor_slices(_parts(examples.arrays)).batch(size)
     if isinstance(data, tf.data.Dataset) and steps is None:
-        return {"x": as_keras_batches(data, expected)}
+        return as_keras_batches(data, expected)
+    # The last resort, since `from_generator` changes how the whole process allocates memory.
     like, count = _parts(examples.probe), 0
     specs = [tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype) for leaf in tf.nest.flatten(like)]
     for batch in rebatch(examples, size):
@@ -31,7 +31,7 @@ def evaluation_data(data: Any, expected: Expected, steps: int | None, size: int)
         lambda: map(_parts, rebatch(examples, size)),
         output_signature=tf.nest.pack_sequence_as(like, specs),
     )
-    return {"x": dataset.apply(tf.data.experimental.assert_cardinality(count))}
+    return dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
 def _parts(batch: Batch) -> Any:

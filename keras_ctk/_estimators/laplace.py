@@ -64,7 +64,8 @@ class _Estimator(BaseEstimator):
             if held.any() and options.get("callbacks"):
                 options["validation_data"] = validation
             model.fit(batches.batch(size), **{"verbose": 0, "shuffle": False} | options)
-        posterior = ConnectivityLaplace(model, **{"seed": seed} | (self.posterior_kwargs or {}))
+        chosen: dict[str, Any] = {"seed": seed, **(self.posterior_kwargs or {})}
+        posterior = ConnectivityLaplace(model, **chosen)
         posterior.fit(
             *train[:2],
             sample_weight=train[2] if weight else None,

@@ -47,7 +47,7 @@ class RegressionMixture(FromTails):
     def _each(self, parameters: dict[str, Tensor], function: Callable[..., Tensor]) -> list[Tensor]:
         return [function(each, of_member(parameters, m)) for m, each in enumerate(self.members)]
 
-    def _only_members(self, *args: Any) -> NoReturn:
+    def _only_members(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("A mixture has no outputs of its own. Ask its members.")
 
     loss = score = root = predictive = distribution = _only_members

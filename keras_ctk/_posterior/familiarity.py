@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import seeds
+from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._data.batch import Batch, Reservoir, join
@@ -55,11 +56,9 @@ class Reference:
     def distances(self, features: Tensor, own: Array | None = None) -> Tensor:
         """(B, 2). `own` is each one's row in "features", for those that have one."""
         known, (centre, whitening) = self.arrays["features"], self._whitening
-        # No example of the reference is outside this range, so a new one must not be either.
-        z = tf.clip_by_value(tf.cast(features, tf.float64) / self.arrays["largest"], -1, 1)
-        z = tf.cast(tf.cast(z, tf.float16), tf.float64)
+        z = _scaled(features, self.arrays["largest"])
         squares = tf.reduce_sum(tf.square((z - centre) @ whitening), -1)
-        cosines = tf.matmul(_unit(z), _unit(tf.cast(known, tf.float64)), transpose_b=True)
+        cosines = tf.matmul(_unit(z), _unit(known.astype(float)), transpose_b=True)
         if own is not None:
             share = len(known) / (len(known) - 1)
             squares = share**2 * squares / tf.maximum(1 - share * squares, 1e-12)
@@ -67,6 +66,7 @@ class Reference:
         nearest = tf.math.top_k(cosines, min(_NEIGHBOUR, len(known) - 1)).values[:, -1]
         return tf.stack([squares, tf.maximum(1 - nearest, 1e-6)], -1)
 
+    @full_float32()
     def uncertainties(self, likelihoods: Sequence[Likelihood], answer: Answer) -> Tensor:
         """(B, heads), from an answer to the query "tuning"."""
         found = []
@@ -144,8 +144,7 @@ class Collector:
             return None
         chosen = np.argsort(priority)[-_MOST_FEATURES:]
         largest = np.abs(features[chosen]).max(0).astype(float) + 1e-30
-        # By way of the same two types as a new input, so that an equal one ties.
-        scaled = tf.cast(features[chosen] / largest, tf.float16).numpy()
+        scaled = _scaled(features[chosen], largest).numpy().astype(np.float16)
         reference = Reference(self._arrays | {"largest": largest, "features": scaled})
         distances = np.empty((len(features), 2))
         others = np.setdiff1d(np.arange(len(features)), chosen)
@@ -179,6 +178,11 @@ def _wide_posterior(predictor: Predictor, answer: Answer) -> dict[str, Array]:
         arrays[f"scales {n}"], arrays[f"units {n}"] = np.asarray(scales), np.array(head.width)
         arrays[f"noise {n}"] = predictor.calibrations[n].noise.numpy()
     return arrays
+
+
+def _scaled(features: Tensor, largest: Array) -> Tensor:
+    """In the range that the reference has, and in steps that float16 holds exactly."""
+    return tf.round(tf.clip_by_value(tf.cast(features, tf.float64) / largest, -1, 1) * 2048) / 2048
 
 
 def _unit(rows: Tensor) -> Tensor:

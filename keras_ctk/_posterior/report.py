@@ -102,7 +102,7 @@ def report_of(predictor: Predictor, **fields: Any) -> Report:
 def mixture_report(members: Sequence[Report], num_conformal: int) -> Report:
     """Counts are added up, and of errors it has the largest. The scales are the members' own."""
     sums = ("num_weights", "passes", "stored_inputs", "stored_features")
-    rules = dict.fromkeys(sums, sum) | {"residual": max, "sampling_error": max}
+    rules: dict[str, Any] = dict.fromkeys(sums, sum) | {"residual": max, "sampling_error": max}
     rules |= {"converged": all, "xla": all, "tuned": all}
     fields: dict[str, Any] = dict.fromkeys(["prior_scale", *PER_OUTPUT])
     fields |= {name: rule(getattr(each, name) for each in members) for name, rule in rules.items()}

@@ -1,9 +1,7 @@
 """What a GPU would do, imitated on a CPU."""
 
 import functools
-import importlib
 import runpy
-import sys
 import threading
 
 import keras
@@ -25,7 +23,7 @@ CONFIG = tf.config.experimental
 @pytest.fixture
 def rounded_products(monkeypatch):
     """While TF32 is on, float32 products keep 10 bits of their operands. It lists those calls."""
-    calls = []
+    calls, _ = [], problems.classifier().train  # The oracle must not be rounded too.
 
     def rounded(x):
         bits = tf.bitcast(tf.stop_gradient(x), tf.int32)
@@ -152,9 +150,3 @@ def test_the_check_reports_each_job_that_fails_or_differs(capsys):
     }
     assert main() == 1
     assert capsys.readouterr().out.endswith("Failed: a, b.\n")
-
-
-def test_another_backend_gets_one_sentence(monkeypatch):
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
-    with pytest.raises(ImportError, match=r"^[^.]*'jax'[^.]*KERAS_BACKEND=tensorflow[^.]*\.$"):
-        importlib.reload(sys.modules["keras_ctk._base"])

@@ -10,8 +10,9 @@ from keras import layers
 import keras_ctk as ctk
 from keras_ctk._linalg.averages import Blocks
 
-X, Y = problems.regression_data(900)
-TRAIN, HELD = (X[:96], Y[:96]), (X[96:], Y[96:])
+X = np.random.default_rng(0).normal(size=(1004, 21)).astype("float32")
+X, Y = X[:, 1:], X[:, 0] + X[:, 1]
+TRAIN, HELD = (X[:200], Y[:200]), (X[200:], Y[200:])
 
 
 class Weights(keras.callbacks.Callback):
@@ -25,14 +26,14 @@ class Weights(keras.callbacks.Callback):
 def noisy(*middle):
     """A linear model whose steps are so large that an average is better than any epoch."""
     keras.utils.set_random_seed(0)
-    model = problems.mlp(3, layers.Dense(6), *middle, layers.Dense(1))
+    model = problems.mlp(20, layers.Dense(6), *middle, layers.Dense(1))
     model.compile(keras.optimizers.Adam(0.1), "mse")
     return model
 
 
 def train(model, *callbacks, epochs=12, **options):
     weights = Weights()
-    history = model.fit(*TRAIN, 4, epochs, 0, [weights, *callbacks], **options)
+    history = model.fit(*TRAIN, 8, epochs, 0, [weights, *callbacks], **options)
     return weights.kept, history.history
 
 
@@ -46,7 +47,7 @@ def test_the_average_and_its_statistics_are_the_oracles_and_training_is_unchange
         return noisy(layers.Dropout(0.1), layers.BatchNormalization())
 
     plain, _ = train(build(), validation_data=HELD)
-    model, averaging = build(), ctk.AveragingCallback(HELD, max_copies=5, batch_size=40)
+    model, averaging = build(), ctk.AveragingCallback(HELD, max_copies=5, batch_size=64)
     kept, history = train(model, averaging, validation_data=HELD)
     for got, want in zip(kept, plain, strict=True):
         assert_weights(got, want)
@@ -60,7 +61,7 @@ def test_the_average_and_its_statistics_are_the_oracles_and_training_is_unchange
 
 
 def test_frozen_and_shared_normalisation():
-    inputs, shared = keras.Input((3,)), layers.BatchNormalization(momentum=0.9)
+    inputs, shared = keras.Input((20,)), layers.BatchNormalization(momentum=0.9)
     frozen = layers.BatchNormalization(trainable=False)
     hidden = layers.concatenate([shared(inputs), shared(inputs), frozen(inputs)])
     model = keras.Model(inputs, layers.Dense(1)(hidden))
@@ -69,7 +70,7 @@ def test_frozen_and_shared_normalisation():
     train(model, averaging)
     assert len(averaging.epochs) > 1
     assert_weights(shared.get_weights()[2:], [TRAIN[0].mean(0), TRAIN[0].var(0)], 1e-4)
-    assert_weights(frozen.get_weights()[2:], [np.zeros(3), np.ones(3)])
+    assert_weights(frozen.get_weights()[2:], [np.zeros(20), np.ones(20)])
 
 
 @pytest.mark.parametrize("place", [0, 3])

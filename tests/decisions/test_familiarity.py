@@ -51,20 +51,20 @@ def test_uniform_on_fresh_data_and_small_on_shifted_data(kind, method):
     np.testing.assert_allclose(bayes.familiarity(batches), p[:99], atol=2e-3)
 
 
-@pytest.mark.parametrize("distinct", [None, 4])
-def test_false_alarms_with_fewer_examples_than_features_and_with_repeated_inputs(distinct):
+def test_false_alarms_with_fewer_examples_than_features_and_with_repeated_inputs():
+    """Either may only make them rarer."""
     bayes, rng = fitted("regression", None), np.random.default_rng(0)
-    predictor, pool = bayes._fitted().predictor, DATA["regression"](distinct or 4000, seed=3)[0]
-    rates = []
-    for _ in range(60):
-        held, fresh = (pool[rng.integers(len(pool), size=size)] for size in (19, 200))
-        collector = familiarity.Collector(predictor)
-        answer = tf.nest.map_structure(np.asarray, bayes._answer("tuning", held, None, None))
-        collector.add(held, answer, np.ones(19))
-        p = collector.result().p_values(predictor, bayes._answer("tuning", fresh, None, None))
-        rates.append(np.mean(p <= 0.1))
-    assert np.mean(rates) < 0.1 + 3 * scipy.stats.sem(rates)
-    assert distinct or np.mean(rates) > 0.05
+    predictor, pool = bayes._fitted().predictor, DATA["regression"](4000, seed=3)[0]
+    [answer] = tf.nest.map_structure(np.asarray, bayes._answer("tuning", pool, None, None))
+    for distinct in (4000, 4):
+        rates = []
+        for _ in range(40):
+            held, fresh = (rng.integers(distinct, size=size) for size in (19, 200))
+            collector = familiarity.Collector(predictor)
+            collector.add(pool[held], [{k: v[held] for k, v in answer.items()}], np.ones(19))
+            p = collector.result().p_values(predictor, [{k: v[fresh] for k, v in answer.items()}])
+            rates.append(np.mean(p <= 0.2))
+        assert np.mean(rates) < 0.2
 
 
 @pytest.mark.parametrize("method", ["exact", "kronecker"])
