@@ -61,11 +61,11 @@ def within_budget(what: str, needed: float, budget: float, remedy: str) -> None:
     """Refuse work before it starts if it needs more bytes than the budget."""
     if needed > budget:
         raise MemoryError(
-            f"{what} needs about {_bytes(needed)}, and `memory_budget` is {_bytes(budget)}. "
-            f"{remedy}, or raise `memory_budget` (in bytes)."
+            f"{what} needs about {size_in_words(needed)}, and `memory_budget` is "
+            f"{size_in_words(budget)}. {remedy}, or raise `memory_budget` (in bytes)."
         )
 
 
-def _bytes(count: float) -> str:
+def size_in_words(count: float) -> str:
     power = min(max(int(math.log2(max(count, 1)) // 10), 0), 4)
     return f"{count / 1024**power:,.1f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -124,7 +124,7 @@ class LaplaceRegressor(RegressorMixin, _Estimator):
         x = self._inputs(X)
         found = self.posterior_.predict_distribution(x, verbose=0)
         mean, stddev = (
-            np.reshape(each, (len(x), *self._target_shape))
+            np.array(each, float).reshape(len(x), *self._target_shape)
             for each in (found.mean(), found.stddev())
         )
         return (mean, stddev) if return_std else mean

@@ -174,11 +174,16 @@ class Likelihood(abc.ABC):
         """
 
     def unfamiliarity(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
-        """(B, T, 1): a classifier's entropy, or else the variance of f."""
+        """(B, T, 2): a classifier's entropy, or else the variance of f; and that variance."""
+        if self.classifies and not self.binary:  # A shift of all the logits means nothing.
+            root -= tf.reduce_mean(root, -2, keepdims=True)
+        variance = tf.cast(tf.reduce_sum(tf.square(root), [-2, -1])[..., None], tf.float64)
         if not self.classifies:
-            return tf.reduce_sum(tf.square(root), [-2, -1])[..., None]
+            return tf.concat([variance, variance], -1)
         found = self.predictive(mean, root, calibration)
-        return found["aleatoric"] + found["epistemic"]
+        return tf.concat(
+            [tf.cast(found["aleatoric"] + found["epistemic"], tf.float64), variance], -1
+        )
 
     def votes(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
         """For a classifier, the chance that one draw of f gives each answer: (B, T, K)."""

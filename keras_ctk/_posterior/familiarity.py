@@ -1,9 +1,10 @@
 """How like the validation data an input is, as a p-value.
 
-Three scores fail on different inputs: the last hidden features' Mahalanobis distance, their angle
-to the nearest validation examples, and the uncertainty under a wide posterior that tuning does not
-touch. Each becomes a p-value among the validation data's own scores. The sum of their logarithms
-is ranked there again, which makes the result uniform.
+Four scores fail on different inputs: the last hidden features' Mahalanobis distance; their angle to
+the nearest validation examples; the uncertainty under a wide posterior that tuning does not touch;
+and that posterior's variance, which may also be too small, as for a faint image. Each becomes a
+p-value among the validation data's own scores. The sum of their logarithms is ranked there again,
+which makes the result uniform.
 
 A validation example is scored as if it were new, by leaving it out of its own reference.
 """
@@ -12,6 +13,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -53,12 +55,16 @@ class Reference:
         values, vectors = np.linalg.eigh((features - centre).T @ (features - centre))
         return centre, vectors / np.sqrt(values.clip(0) + _RIDGE * values.mean() + 1e-6)
 
+    @functools.cached_property
+    def _directions(self) -> Array:
+        return np.asarray(keras.utils.normalize(self.arrays["features"].astype(float)))
+
     def distances(self, features: Tensor, own: Array | None = None) -> Tensor:
         """(B, 2). `own` is each one's row in "features", for those that have one."""
         known, (centre, whitening) = self.arrays["features"], self._whitening
         z = _scaled(features, self.arrays["largest"])
         squares = tf.reduce_sum(tf.square((z - centre) @ whitening), -1)
-        cosines = tf.matmul(_unit(z), _unit(known.astype(float)), transpose_b=True)
+        cosines = tf.matmul(tf.math.l2_normalize(z, -1), self._directions, transpose_b=True)
         if own is not None:
             share = len(known) / (len(known) - 1)
             squares = share**2 * squares / tf.maximum(1 - share * squares, 1e-12)
@@ -68,7 +74,7 @@ class Reference:
 
     @full_float32()
     def uncertainties(self, likelihoods: Sequence[Likelihood], answer: Answer) -> Tensor:
-        """(B, heads), from an answer to the query "tuning"."""
+        """Two columns for each head, from an answer to the query "tuning"."""
         found = []
         for n, (likelihood, head) in enumerate(zip(likelihoods, answer, strict=True)):
             count, units = tf.shape(head["mean"])[0], int(self.arrays[f"units {n}"])
@@ -77,14 +83,17 @@ class Reference:
             root *= tf.cast(self.arrays[f"scales {n}"], root.dtype)
             cheaper = replace(likelihood, draws=FEWEST_DRAWS)
             each = cheaper.unfamiliarity(mean, root, calibration_at(self.arrays[f"noise {n}"]))
-            found.append(mean_over_positions(tf.cast(each, tf.float64), head["mask"])[:, 0])
-        return tf.stack(found, -1)
+            found.append(mean_over_positions(each, head["mask"]))
+        return tf.concat(found, -1)
 
     def surprise(self, scores: Tensor, new: bool) -> Tensor:
-        """Minus the sum of the scores' log-p-values, in which the heads together count once."""
+        """Minus the sum of the scores' log-p-values, in which the heads together count as one."""
         columns = self.arrays["scores"].T
-        logs = [-tf.math.log(_p(known, scores[:, i], new)) for i, known in enumerate(columns)]
-        return logs[0] + logs[1] + tf.reduce_mean(logs[2:], 0)
+        p = [_p(known, scores[:, i], new) for i, known in enumerate(columns)]
+        for i in range(3, len(p), 2):
+            p[i] = tf.minimum(2 * tf.minimum(p[i], _p(-columns[i], -scores[:, i], new)), 1)
+        logs = -tf.math.log(p)
+        return logs[0] + logs[1] + 2 * tf.reduce_mean(logs[2:], 0)
 
 
 class Familiarity:
@@ -183,10 +192,6 @@ def _wide_posterior(predictor: Predictor, answer: Answer) -> dict[str, Array]:
 def _scaled(features: Tensor, largest: Array) -> Tensor:
     """In the range that the reference has, and in steps that float16 holds exactly."""
     return tf.round(tf.clip_by_value(tf.cast(features, tf.float64) / largest, -1, 1) * 2048) / 2048
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return tf.math.l2_normalize(rows, -1)
 
 
 def _p(known: Array, scores: Tensor, new: bool) -> Tensor:

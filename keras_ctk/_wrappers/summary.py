@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 
+from keras_ctk._base.arguments import size_in_words
 from keras_ctk._base.results import as_text
 from keras_ctk._posterior.fitting import Fitted
 
@@ -23,7 +24,7 @@ def summary_lines(fitted: Fitted) -> list[str]:
         "Converged": None if report.converged else f"no; the residual is {report.residual:.2g}",
         "Likelihood": report.likelihood,
         "Uncertain weights": f"{report.num_weights:,}",
-        "Memory": f"{size / 2**20:,.2f} MiB",
+        "Memory": size_in_words(size),
         "Prior scale": report.prior_scale,
         "Spread": report.spread,
         "Noise scale": report.noise_scale,

@@ -1,5 +1,6 @@
 """The estimators inside the real scikit-learn."""
 
+import dataclasses
 import importlib
 import pickle
 import random
@@ -22,18 +23,21 @@ import keras_ctk as ctk
 pytestmark = pytest.mark.filterwarnings("ignore::keras_ctk.ReliabilityWarning")
 
 
-def linear(x, y, activation=None, loss="mse", units=None):
-    model = keras.Sequential(
-        [keras.Input(x.shape[1:]), layers.Dense(units or y.shape[1], activation)]
-    )
-    model.compile(keras.optimizers.Adam(0.05), loss)
-    return model
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    """A function would put its address into the tests' names, which must match between workers."""
+
+    def __call__(self, x, y, activation=None, loss="mse", units=None):
+        head = layers.Dense(units or y.shape[1], activation)
+        model = keras.Sequential([keras.Input(x.shape[1:]), head])
+        model.compile(keras.optimizers.Adam(0.05), loss)
+        return model
 
 
 SOFTMAX = {"activation": "softmax", "loss": "categorical_crossentropy"}
 QUICK = {"fit_kwargs": {"epochs": 12}, "posterior_kwargs": {"jit_compile": False}}
-REGRESSOR = ctk.sklearn.LaplaceRegressor(linear, **QUICK, random_state=0)
-CLASSIFIER = ctk.sklearn.LaplaceClassifier(linear, model_kwargs=SOFTMAX, **QUICK, random_state=0)
+REGRESSOR = ctk.sklearn.LaplaceRegressor(Linear(), **QUICK, random_state=0)
+CLASSIFIER = ctk.sklearn.LaplaceClassifier(Linear(), model_kwargs=SOFTMAX, **QUICK, random_state=0)
 
 
 @pytest.mark.exhaustive
