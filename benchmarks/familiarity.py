@@ -1,7 +1,7 @@
 """How well `familiarity` and its alternatives tell foreign inputs from test data.
 
-The nearest-neighbour (Sun et al., 2022) and Mahalanobis (Lee et al., 2018) scores use the last
-layer's inputs on all the training data. `--only cost` needs an idle machine.
+The nearest-neighbour and Mahalanobis scores use the last layer's inputs on all the training data.
+`--only cost` needs an idle machine.
 """
 
 import json

@@ -26,7 +26,7 @@ def pixels(folder, name, development):
 
 
 def repeated(folder, development):
-    """Each MNIST image is there four times, with a little noise (Kirsch et al., 2019)."""
+    """Each MNIST image is there four times, with a little noise."""
     x, y, *test = pixels(folder, "mnist", development)
     x, y = np.repeat(x[: POOL // 4], 4, 0), np.repeat(y[: POOL // 4], 4)
     return x + np.random.default_rng(0).normal(0, 0.05, x.shape).astype("f"), y, *test

@@ -34,6 +34,9 @@ bayes.fit(x[:300], y[:300], verbose=0)
 bayes.save("posterior.keras")
 loaded = keras.saving.load_model("posterior.keras")
 assert bayes.report.converged and np.mean(loaded(x[300:]).log_prob(y[300:])) > -0.8
+stack = keras.layers.Embedding(7, 4), keras.layers.Dense(5, "tanh"), keras.layers.Dense(3)
+tagger = keras.Sequential([keras.Input((5,), dtype="int32"), *stack])  # It could crash oneDNN.
+assert ctk.connectivity_sharpness(tagger, np.arange(100).reshape(20, 5) % 7, estimator="exact").value
 if importlib.util.find_spec("matplotlib"):
     ctk.plots.sharpness_curve(history).figure.savefig("curve.png")
 names = "tensorflow", "keras", "tensorflow-probability", "numpy", "scipy"
@@ -85,7 +88,8 @@ def main():
             main_job(run)
             if args.oldest:
                 return
-            install(run, f"{wheel}[dev]", *oldest)
+            # Later ones, which TensorFlow Datasets would take, need a newer protobuf.
+            install(run, f"{wheel}[dev]", *oldest, "tensorflow-metadata==1.17.1")
             subprocess.run(["make", "test", f"TESTED={run.python}"], check=True, cwd=ROOT)
         with environment(args.pythons[0]) as run:
             install(run, *map("==".join, BESIDE.items()))

@@ -6,6 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import problems
+import pytest
 import tensorflow as tf
 import tensorflow_probability as tfp
 from keras import layers
@@ -14,6 +15,10 @@ import keras_ctk as ctk
 
 X, Y = problems.regression_data(48)
 LABELS = problems.class_data(48)[1]
+NEEDS_THEIR_KERAS = pytest.mark.skipif(
+    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16),
+    reason="Keras 3.16 wrote the stored files, and older ones cannot read its layers' configs.",
+)
 GRAPH = {"jit_compile": False}
 
 

@@ -14,6 +14,7 @@ from keras import layers
 
 import keras_ctk as ctk
 from keras_ctk._base import seeds
+from keras_ctk._base.devices import crashes_on_broadcasts
 from keras_ctk._data.pipelines import never_ends
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.cache import structure_of
@@ -232,6 +233,8 @@ def test_resizing_by_matrices_is_the_same_map(method, size, antialias):
 def test_routes_are_those_in_the_docs(name, route, xla):
     case = zoo.get(name)
     chosen = linearised(case.model, case.x).products.route("jvp")
+    if crashes_on_broadcasts() and structure_of(case.model, case.x).flow.broadcasts:
+        route = route.replace("vectorised", "loop")
     assert (chosen.name, chosen.xla) == (route, xla)
 
 

@@ -77,6 +77,7 @@ def test_the_code_in_the_docs_runs(page, trained, tmp_path, monkeypatch):
     model.compile(keras.optimizers.Adam(0.02), zoo.SPARSE)
     names = {"ctk": ctk, "tf": tf, "model": model, "x": x[:100], "y": y[:100]}
     names |= {"x_val": x[100:120], "y_val": y[100:120], "x_test": x[120:], "y_test": y[120:]}
+    names |= {"x_cal": names["x_val"], "y_cal": names["y_val"]}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(code, names)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator
 
@@ -21,6 +22,16 @@ _earlier: list[bool] = []
 
 def has_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
+
+
+def crashes_on_broadcasts() -> bool:
+    """Whether a vectorised product with batch axes may end the process.
+
+    The oneDNN of TensorFlow 2.19 and 2.20 does so on AVX-512, for a transposed matrix that is
+    broadcast along two axes. That of 2.22 does not.
+    """
+    old = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
+    return old and not has_gpu() and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0"
 
 
 @contextlib.contextmanager

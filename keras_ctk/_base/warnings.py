@@ -3,6 +3,8 @@
 import inspect
 import warnings
 
+_PASSED = ("keras_ctk", "keras", "contextlib")
+
 
 class ReliabilityWarning(UserWarning):
     """A result was returned, and there is a known reason why it may be wrong.
@@ -19,6 +21,6 @@ class ReliabilityWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the line of the user's program that led here."""
     level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("keras_ctk", "keras"):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _PASSED:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, ReliabilityWarning, stacklevel=level)

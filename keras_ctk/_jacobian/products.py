@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_ctk._base.devices import has_gpu, usable
+from keras_ctk._base.devices import crashes_on_broadcasts, has_gpu, usable
 from keras_ctk._base.types import JitCompile, Nest, Tensor
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.step import XLA_ERRORS, Compiled, xla_refused
@@ -170,9 +170,12 @@ class Products:
         modes = (True, False) if self.jit_compile == "auto" else (bool(self.jit_compile),)
         # Keras's recurrent layers have no forward mode, and trying it takes seconds.
         loops = self.network.structure.flow.loops
+        broadcasts = self.network.structure.flow.broadcasts and crashes_on_broadcasts()
         for name in sorted(ROUTES[product], key=lambda name: loops and "forward mode" in name):
             if self._strings and name == "vectorised" and product not in ("jvp", "vjp"):
                 continue  # It would pass here, and fail once two strings differ in length.
+            if "vectorised" in name and broadcasts:
+                continue
             for xla in modes:
                 failure = self._failure(product, name, xla)
                 if not failure:

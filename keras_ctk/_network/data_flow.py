@@ -33,6 +33,7 @@ class Flow:
         convolutions: Whether there are any.
         loops: Whether there are any, as in a recurrent layer.
         attention: Whether a matrix product has data on both sides.
+        broadcasts: Whether a matrix product has batch axes, as in a dense layer on a sequence.
         multiplications: A rough count for one example.
         activations: A rough count of the numbers computed for one example.
         operations: How many the graph has, which is what tracing costs.
@@ -44,6 +45,7 @@ class Flow:
     convolutions: bool
     loops: bool
     attention: bool
+    broadcasts: bool
     multiplications: float
     activations: float
     operations: int
@@ -83,6 +85,7 @@ def read_flow(
         convolutions,
         any(op.type in _LOOP_OPS for op in graph.get_operations()),
         attention,
+        any("BatchMatMul" in op.type for op in graph.get_operations()),
         multiplications / count,
         (activations + sum(map(_size, inputs))) / count,
         sum(_LOOP_BODY if op.type in _LOOP_OPS else 1 for op in graph.get_operations()),

@@ -27,8 +27,8 @@ def warn_if_collapsed(tuned: Predictor) -> None:
     if spread * tuned.covariance.prior_scale < _NEGLIGIBLE_SCALE:
         warn(
             "The validation data is predicted best with next to no uncertainty in the weights, so "
-            "`function_distribution` and the epistemic uncertainty are near zero, on unfamiliar "
-            "inputs too. Set `prior_scale=1.0` to keep them."
+            "`function_distribution` and the epistemic uncertainty are near zero, even far from "
+            "the data. Set `prior_scale=1.0` to keep them. `familiarity` is not affected."
         )
 
 

@@ -30,6 +30,7 @@ from keras_ctk._posterior.noise.residuals import calibration_at
 from keras_ctk._posterior.predictor import Answer, Predictor
 
 _MOST_SCORES, _MOST_FEATURES = 8192, 2048
+_LARGEST = 1e9
 _WIDE, _NEIGHBOUR, _RIDGE = 3.0, 3, 0.01
 # The same input can round differently in another batch, and a tie must still count as one.
 _ROUNDING = 1e-4
@@ -124,10 +125,12 @@ class Familiarity:
         ):
             distances = reference.distances(own[0]["features"])
             scores = tf.concat([distances, reference.uncertainties(member.likelihoods, own)], -1)
-            found.append(reference.surprise(scores, True))
+            # Only an export sees NaN, since it cannot refuse it.
+            sound = tf.reduce_all(tf.math.is_finite(scores), -1)
+            found.append(tf.where(sound, reference.surprise(scores, True), _LARGEST))
         if self._aligned:
             return _p(np.sum(self._known, 0), tf.add_n(found), True)
-        # Twice the mean of any p-values is one (Rüschendorf, 1982).
+        # Twice the mean of any p-values is one.
         each = [_p(known, own, True) for known, own in zip(self._known, found, strict=True)]
         return tf.minimum(2 * tf.reduce_mean(each, 0), 1)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._data.columns import Columns
 from keras_ctk._data.examples import Examples
 from keras_ctk._data.seen import Seen
 from keras_ctk._jacobian import forward_difference
@@ -44,6 +45,7 @@ class Posterior(NamedTuple):
     seen: Sequence[Seen] = ()
     scores: Any = None
     familiarity: Familiarity | None = None
+    columns: Columns = ()
 
 
 class Mixed(NamedTuple):
@@ -53,6 +55,7 @@ class Mixed(NamedTuple):
     report: Report
     seen: Sequence[Seen]
     familiarity: Familiarity | None
+    columns: Columns
     scores: Any = None
     kl: None = None
 

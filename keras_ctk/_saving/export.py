@@ -30,6 +30,14 @@ class Served:
     delta: float = 0.05
     familiarity: bool = False
 
+    @classmethod
+    def of(cls, coverage: float | None, risk: float | None, options: dict[str, Any]) -> "Served":
+        if unknown := [name for name in options if name not in cls.__annotations__]:
+            raise TypeError(
+                f"There is no option {unknown[0]!r}. Choose from {', '.join(cls.__annotations__)}."
+            )
+        return cls(coverage, risk, **options)
+
     def fields(self, decisions: Decisions) -> Fields:
         """It refuses now what cannot be served."""
         regions = accept = None

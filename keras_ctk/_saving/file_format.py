@@ -66,6 +66,8 @@ def read(store: Any, kind: str) -> tuple[dict[str, Any], dict[str, dict[str, Arr
             "Load a file that was saved from the same kind of object."
         )
     with _reading("its header"):
+        if (declared := math.prod(store[_HEADER].shape)) > 2**30:
+            raise ValueError(f"it declares {declared:,} numbers")
         encoded = np.asarray(store[_HEADER][()])
         stamped = from_bytes(encoded, _MOST_HEADER_BYTES)
         first_format = stamped.get("keras_ctk_format") == 1 and _HEADER_CHECKSUM not in names

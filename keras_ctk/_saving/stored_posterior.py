@@ -98,6 +98,7 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         "rows": stored_inputs.encode(rows, "rows", groups["inputs"]),
         "routes": linear.products.passed(),
         "platform": _PLATFORM,
+        "columns": posterior.columns,
         "difference_step": predictor.difference_step,
     }
     return facts, groups
@@ -162,7 +163,8 @@ def from_arrays(
     scores = Scores.from_arrays(groups["conformal"]) if groups["conformal"] else None
     known = Familiarity([Reference(groups["familiarity"])]) if groups["familiarity"] else None
     report = report_of(predictor, **report)
-    return Posterior(predictor, report, facts["log_evidence"], kl, seen, scores, known)
+    columns = facts.get("columns", ())
+    return Posterior(predictor, report, facts["log_evidence"], kl, seen, scores, known, columns)
 
 
 def _values(pure: PureModel, weights: list[Array]) -> list[Tensor]:

@@ -192,7 +192,7 @@ class Deciding(Predicting):
 
         It keeps the posterior and the scores as they are now, whatever this wrapper does later.
         """
-        served = Served(coverage, risk, **options)
+        served = Served.of(coverage, risk, options)
         return PosteriorLayer(self._frozen(), served=dataclasses.asdict(served), name=name)
 
     def export(
@@ -215,7 +215,7 @@ class Deciding(Predicting):
         their `joint`, `by_class` and `delta`, and `familiarity=True`, which adds "familiarity".
         """
         arguments.one_of("format", format, ("tf_saved_model",))
-        fields = Served(coverage, risk, **options).fields(self._decisions())
+        fields = Served.of(coverage, risk, options).fields(self._decisions())
         export(
             self._fitted().predictor,
             fields,

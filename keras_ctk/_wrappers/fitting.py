@@ -15,6 +15,7 @@ from keras_ctk._bounds.held_out import check_boundable
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.labelling import Labeller, require_labels
 from keras_ctk._data.batch import rebatch
+from keras_ctk._data.columns import check_columns, columns_of
 from keras_ctk._data.examples import open_examples
 from keras_ctk._data.holdout import training_and_validation
 from keras_ctk._data.monitor import Monitor
@@ -145,6 +146,7 @@ class Wrapper(StoredWrapper, Deciding):
             validation_steps=validation_steps,
         )
         require_labels(examples.probe)
+        check_columns(validation_data, columns := columns_of(x))
         linear, likelihoods = options.linearise(
             model,
             examples,
@@ -175,7 +177,8 @@ class Wrapper(StoredWrapper, Deciding):
             diagnostics.warn_if_underconfident(curvature, fitted.predictor)
         if kl:
             fitted = with_kl(curvature, prior, fitted, scales.noise)
-        fitted = fitted._replace(seen=[Seen.of(each) for each in (examples, validation) if each])
+        seen = [Seen.of(each) for each in (examples, validation) if each]
+        fitted = fitted._replace(seen=seen, columns=columns)
         progress.end()
         self._untracked.fitted = fitted
         return progress.history
@@ -245,6 +248,7 @@ class Wrapper(StoredWrapper, Deciding):
         earlier, options = self._fitted(), self._untracked.options
         progress, kl = Progress(self, callbacks, verbose), "kl" in self._untracked.needs
         earlier.predictor.linear.check_unchanged()
+        check_columns(x, earlier.columns)
         expected = expected_inputs(self._untracked.model)
         examples = open_examples((x, y, sample_weight), expected, steps, batch_size)
         require_labels(examples.probe)
@@ -258,7 +262,7 @@ class Wrapper(StoredWrapper, Deciding):
         fitted = update_posterior(earlier, curvature, options.prior(), kl)
         # New data is often little, and would be lost in a sample of all the data.
         updates = Seen.of(examples, earlier.seen[2] if len(earlier.seen) > 2 else None)
-        fitted = fitted._replace(seen=[*earlier.seen[:2], updates])
+        fitted = fitted._replace(seen=[*earlier.seen[:2], updates], columns=earlier.columns)
         progress.end()
         self._untracked.fitted = fitted
         return progress.history

@@ -13,7 +13,7 @@ from keras_ctk._network.model_structure import first_rows
 from keras_ctk._posterior.familiarity import pooled
 from keras_ctk._posterior.fitting import Mixed, Posterior
 from keras_ctk._posterior.mixture import MixturePredictor
-from keras_ctk._posterior.report import mixture_report
+from keras_ctk._posterior.report import Report, mixture_report
 from keras_ctk._saving import file_format
 from keras_ctk._saving.file_format import serializable
 from keras_ctk._wrappers.deciding import Deciding
@@ -60,6 +60,11 @@ class Mixture(Deciding):
         mixture = cls.__new__(cls)
         mixture._hold(members, name)
         return mixture
+
+    @property
+    def reports(self) -> list[Report]:
+        """Each member's `report`."""
+        return [each.report for each in self._members]
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("A mixture is not fitted. Fit its members, and make it again.")
@@ -117,6 +122,7 @@ class Mixture(Deciding):
                 mixture_report([each.report for each in members], count),
                 [seen for each in members for seen in each.seen],
                 pooled([each.familiarity for each in members]),
+                members[0].columns,
                 scores,
             )
         return state.fitted
@@ -156,6 +162,7 @@ def _traits(posterior: Posterior, x: Nest) -> Iterator[tuple[str, Any]]:
     linear, likelihoods = posterior.predictor.linear, posterior.predictor.likelihoods
     inputs = keras.tree.flatten_with_path(linear.probe)
     yield "inputs", [(*path, "text" if x.dtype == object else "numbers") for path, x in inputs]
+    yield "columns", list(posterior.columns)
     yield "outputs", linear.structure.output_nest
     yield "likelihoods", [each.name for each in likelihoods]
     try:

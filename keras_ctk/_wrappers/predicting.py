@@ -13,6 +13,7 @@ from keras_ctk._base.results import Result
 from keras_ctk._base.types import Nest, Verbose
 from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE
 from keras_ctk._data.batch import Batch
+from keras_ctk._data.columns import check_columns
 from keras_ctk._data.sources import Source, checked, open_source
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._posterior.distributions import distributions
@@ -254,6 +255,7 @@ class Predicting(SafeSaving):
     def _open(
         self, x: Any, y: Any, weight: Any, batch_size: int | None, steps: int | None
     ) -> Source:
+        check_columns(x, self._fitted().columns)
         expected = expected_inputs(self._fitted().predictor.linear.model)
         return open_source(x, y, weight, expected=expected, steps=steps, batch_size=batch_size)
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import pickle
 import sys
 
 import keras
@@ -152,6 +153,22 @@ def test_validation_data_may_be_a_list_of_parts_or_of_batches():
         for form in ((x, y), [x, y], Loader(x, y), list(Loader(x, y)))
     )
     assert others == pytest.approx([first] * 3)
+
+
+def test_columns_that_have_moved_are_refused_also_after_loading():
+    trained = problems.classifier()
+    frame = pd.DataFrame(trained.x, columns=list("abc"))
+    bayes, moved = ctk.ConnectivityLaplace(trained.model), frame[list("cba")]
+    loaded = pickle.loads(pickle.dumps(problems.fit(bayes, frame, trained.y)))
+    for call in (
+        lambda: bayes.predict(moved),
+        lambda: loaded.conformalize([moved], trained.y),
+        lambda: bayes.update(moved, trained.y),
+        lambda: bayes.fit(frame, trained.y, validation_data=(moved, trained.y)),
+    ):
+        with pytest.raises(ValueError, match=r"another order.*\['a', 'b', 'c'\]"):
+            call()
+    np.testing.assert_array_equal(bayes.predict(frame), bayes.predict(trained.x))
 
 
 def test_weights_count_examples():

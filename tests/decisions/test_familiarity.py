@@ -97,6 +97,10 @@ def test_saved_exported_and_as_a_layer(tmp_path):
     layered = keras.Model(inputs, bayes.as_layer(familiarity=True)(inputs)).predict(x, verbose=0)
     for found in (loaded.serve(x), layered):
         np.testing.assert_allclose(found["familiarity"], want, atol=1 / 200)
+    x[0, 1], x[1, 2] = np.nan, np.inf
+    np.testing.assert_allclose(loaded.serve(x)["familiarity"][:2], 1 / 201)
+    with pytest.raises(TypeError, match=r"no option 'familarity'.*familiarity"):
+        bayes.export(tmp_path / "served", familarity=True)
 
 
 def test_memory_is_bounded_and_weightless_examples_are_left_out(monkeypatch):

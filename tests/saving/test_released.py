@@ -16,6 +16,7 @@ ANSWERS = json.loads((RELEASE / "answers.json").read_text())
 pytestmark = pytest.mark.xdist_group("saving")
 
 
+@saved_cases.NEEDS_THEIR_KERAS
 @pytest.mark.parametrize("name", ANSWERS)
 def test_its_pickles_open_with_the_same_answers(name):
     found = pickle.loads((RELEASE / f"{name}.pickle").read_bytes())

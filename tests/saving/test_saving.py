@@ -55,6 +55,7 @@ def test_every_kind_comes_back_identical_in_a_new_process(tmp_path):
         np.testing.assert_array_equal(got, want, name)
 
 
+@saved_cases.NEEDS_THEIR_KERAS
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_files_of_every_format_open(path):
     found = answers(path.stem, keras.saving.load_model(path))
@@ -128,6 +129,7 @@ def test_a_newer_file_is_refused(name, tmp_path):
         keras.saving.load_model(rewritten(name, tmp_path / "a.keras", "config.json", newer))
 
 
+@saved_cases.NEEDS_THEIR_KERAS
 def test_a_damaged_file_is_refused(tmp_path):
     def altered(content):
         with h5py.File(buffer := io.BytesIO(content), "r+") as file:
