@@ -38,9 +38,12 @@ USUAL_CASES = {
     "test_familiarity_and_selection": "frozen_backbone unet_per_pixel strings outputs_as_dict",
     "test_applications_pass_the_self_checks": "ResNet50V2 VGG16",
 }
+# It leaves out these too, which a quicker case resembles.
+SLOW = ("[bidirectional_gru]", "[every example-forward]", "[subsampled-reverse]")
 
 
 def pytest_itemcollected(item):
     usual = USUAL_CASES.get(getattr(item, "originalname", None))
-    if usual is not None and item.callspec.id not in usual.split():
+    slow = any(name in item.name for name in SLOW)
+    if slow or (usual is not None and item.callspec.id not in usual.split()):
         item.add_marker("exhaustive")

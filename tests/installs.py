@@ -36,7 +36,8 @@ loaded = keras.saving.load_model("posterior.keras")
 assert bayes.report.converged and np.mean(loaded(x[300:]).log_prob(y[300:])) > -0.8
 stack = keras.layers.Embedding(7, 4), keras.layers.Dense(5, "tanh"), keras.layers.Dense(3)
 tagger = keras.Sequential([keras.Input((5,), dtype="int32"), *stack])  # It could crash oneDNN.
-assert ctk.connectivity_sharpness(tagger, np.arange(100).reshape(20, 5) % 7, estimator="exact").value
+tokens = np.arange(100).reshape(20, 5) % 7
+assert ctk.connectivity_sharpness(tagger, tokens, estimator="exact").value
 if importlib.util.find_spec("matplotlib"):
     ctk.plots.sharpness_curve(history).figure.savefig("curve.png")
 names = "tensorflow", "keras", "tensorflow-probability", "numpy", "scipy"

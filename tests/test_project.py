@@ -67,7 +67,7 @@ def trained():
 
 
 @pytest.mark.xdist_group("docs")
-@pytest.mark.filterwarnings("ignore:.*next to no uncertainty")
+@pytest.mark.filterwarnings("ignore:.*(next to no uncertainty|far less confident)")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -173,7 +173,8 @@ class _Bound:
 
     def _summed(self, feed: Feed, shift: Tensor, shares: Tensor, log_scale: Tensor) -> Tensor:
         margins, outside, along = feed.extra
-        variance = outside + tf.linalg.matvec(along, tf.exp(shares))
+        # Not `matvec`, whose broadcast can crash the oneDNN of older TensorFlow.
+        variance = outside + tf.reduce_sum(along * tf.exp(shares), -1)
         scores = (margins + shift) * tf.math.rsqrt(variance + 1e-20) * tf.exp(-log_scale)
         beaten = tf.math.erfc(tf.clip_by_value(scores, -5, 10) / math.sqrt(2)) / 2
         if self._binary:

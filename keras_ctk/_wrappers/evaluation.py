@@ -121,9 +121,13 @@ def _update_metrics(
         predictions.append(prediction)
     labels = [tf.constant(y, predictor.linear.dtype) for y in _floats(batch, predictor)]
     weights = None if absent(batch.weight) else structure.pack(_weights(predictor, batch))
-    return wrapper.compute_metrics(
-        batch.x, structure.pack(labels), structure.pack(predictions), weights
-    )
+    wrapper.compute_metrics(batch.x, structure.pack(labels), structure.pack(predictions), weights)
+    # That returns them too, but an older Keras sorts them by name.
+    logs: dict[str, Any] = {}
+    for metric in wrapper.metrics:
+        result = metric.result()
+        logs |= result if isinstance(result, dict) else {metric.name: result}
+    return logs
 
 
 def _floats(batch: Batch, predictor: AnyPredictor) -> list[Any]:
