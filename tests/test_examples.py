@@ -145,6 +145,7 @@ def test_drift(run, local_set):
     assert found["shares"][-3:].mean() > 2 * found["shares"][:10].mean()
 
 
+@pytest.mark.filterwarnings("ignore:.*far less confident")  # Of 40 labels.
 def test_labelling(run, local_set):
     found, _ = run("labelling", *local_set)
     assert len(set(found["labelled"])) == 120
