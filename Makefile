@@ -4,8 +4,9 @@ TUTORIALS := $(basename $(notdir $(wildcard docs/tutorials/*.md)))
 TESTED ?= $(BIN)/python
 MARKS := not exhaustive
 PYTEST = MALLOC_ARENA_MAX=2 "$(TESTED)" -m pytest -n 2 --dist loadgroup -m "$(MARKS)"
-# TensorFlow never frees what XLA has compiled, so the tests take two rounds of processes.
+# TensorFlow never frees what XLA has compiled, so the tests take three rounds of processes.
 FIRST := tests/test_models.py tests/test_examples.py tests/data tests/saving tests/sharpness
+SECOND := tests/posterior tests/likelihoods tests/bounds tests/jacobian
 
 .PHONY: demo test test-all lint docs tutorials oldest installs
 
@@ -14,7 +15,8 @@ demo: .venv/examples.installed
 
 test: .venv/dev.installed
 	$(PYTEST) $(FIRST)
-	$(PYTEST) $(addprefix --ignore=,$(FIRST))
+	$(PYTEST) $(SECOND)
+	$(PYTEST) $(addprefix --ignore=,$(FIRST) $(SECOND))
 
 test-all: MARKS :=
 test-all: test

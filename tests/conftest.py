@@ -34,12 +34,36 @@ USUAL_CASES = {
     "test_rto_matches_a_dense_solve": "sequential_regression frozen_backbone convolution "
     "masked_tokens strings outputs_as_dict mixed_float16",
     "test_kronecker_posterior": "two_inputs shared_and_tied lora normalisation_and_dropout "
-    "special_convolutions masked_attention lstm strings multi_label outputs_as_list float64",
+    "special_convolutions masked_attention strings multi_label outputs_as_list float64",
     "test_familiarity_and_selection": "frozen_backbone unet_per_pixel strings outputs_as_dict",
-    "test_applications_pass_the_self_checks": "ResNet50V2 VGG16",
+    "test_sample_covariance_converges": "categorical-rto-True categorical-rto-False "
+    "categorical-low_rank-True",
+    "test_tuned_conformalized_rescaled_saved_and_exported": "poisson student_t",
+    "test_applications_pass_the_self_checks": "VGG16",
 }
-# It leaves out these too, which a quicker case resembles.
-SLOW = ("[bidirectional_gru]", "[every example-forward]", "[subsampled-reverse]")
+# It leaves out the tests whose names hold any of these, which are the slowest.
+SLOW = (
+    "[bidirectional_gru]",
+    "[every example-forward]",
+    "[subsampled-reverse]",
+    "[lstm-two tapes",
+    "test_200_epochs",
+    "test_3000_classes",
+    "test_a_sketch_too_large",
+    "test_answers_stay_those_of_the_snapshot[rto]",
+    "test_calibrate",
+    "test_certify",
+    "test_data_is_never_held_whole",
+    "test_each_draw_is_invariant_under_rescaling[convolution]",
+    "test_each_output_gets_its_own_noise[rto",
+    "test_every_kind_comes_back_identical",
+    "test_fit_predict_and_evaluate_inside_the_scope[rto]",
+    "test_large_targets_with",
+    "test_pretrained_backbone",
+    "test_training_is_bit_identical[PyDataset]",
+    "test_two_worker_processes",
+    "test_why_scale_matters",
+)
 
 
 def pytest_itemcollected(item):

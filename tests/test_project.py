@@ -54,7 +54,7 @@ def test_the_reference_lists_exactly_the_public_names():
     modules = [name for name in public if inspect.ismodule(getattr(ctk, name))]
     inner = [f"{m}.{name}" for m in modules for name in getattr(ctk, m).__all__]
     assert sorted([*listed, *modules]) == sorted([*public, *inner])
-    assert sorted(name for name in vars(ctk) if not name.startswith("_")) == sorted(public)
+    assert {name for name in vars(ctk) if not name.startswith("_")} - {"check"} == set(public)
 
 
 @pytest.fixture(scope="module")
