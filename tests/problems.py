@@ -87,6 +87,16 @@ def reference(name):
     return keras.saving.load_model(folder / f"{name}.keras"), dict(np.load(folder / f"{name}.npz"))
 
 
+def always_training(kind):
+    """Such a layer. An older Keras ignores the `training=True` of a call in a functional model."""
+
+    class Forced(kind):
+        def call(self, inputs):
+            return super().call(inputs, training=True)
+
+    return Forced
+
+
 def fit(bayes, x, y=None, **options):
     bayes.fit(x, y, verbose=0, **options)
     return bayes

@@ -172,7 +172,8 @@ def test_the_solver_and_preconditioner_compile_and_send_only_scalars_to_the_host
 
 
 def test_recurrent_layers_are_linearised_without_cudnn_and_left_as_they_were():
-    layer = layers.Bidirectional(layers.LSTM(2, use_cudnn=True))
+    layer = layers.Bidirectional(layers.LSTM(2))
+    layer.forward_layer.use_cudnn = layer.backward_layer.use_cudnn = True
     model, x = keras.Sequential([keras.Input((3, 2)), layer]), zoo.normal(3, 2)
     with pytest.raises(ValueError, match="cuDNN"):  # There is none here, so any use of it fails.
         model(x)

@@ -27,13 +27,15 @@ def forward_differences(
 ) -> list[Tensor]:
     """Inside a trace, with the shapes of the product `jvp`."""
     network, base = products.network, products.forward(point.values, x).outputs
+    scale = step * point.scale
 
-    def one(vector: Tensor) -> list[Tensor]:
-        moved = products.forward(move(network, point.values, step * vector * point.scale), x)
+    def one(number: Tensor) -> list[Tensor]:
+        moved = products.forward(move(network, point.values, vectors[number] * scale), x)
         return [(after - before) / step for after, before in zip(moved.outputs, base, strict=True)]
 
-    dtypes = [network.dtype] * len(base)
-    return tf.map_fn(one, vectors, fn_output_signature=dtypes, parallel_iterations=1)
+    # Mapping over the vectors themselves would copy them all.
+    numbers, dtypes = tf.range(tf.shape(vectors)[0]), [network.dtype] * len(base)
+    return tf.map_fn(one, numbers, fn_output_signature=dtypes, parallel_iterations=1)
 
 
 def is_faster(products: Products, flow: Flow) -> bool:
@@ -47,7 +49,7 @@ def best_step(products: Products, point: Point, probe: Nest, samples: Tensor) ->
     network, rng = products.network, np.random.default_rng(0)
     order = np.linspace(0, len(tf.nest.flatten(probe)[0]) - 1, 4 * _GROUPS).astype(int)
     x = tf.nest.map_structure(lambda leaf: leaf[order], probe)
-    base, vectors = products.forward(point.values, x), samples[:_VECTORS]
+    base, vectors = products.forward(point.values, x), np.asarray(samples)[:_VECTORS]
     pairs = zip(base.outputs, base.masks, strict=True)
     cotangents = [(mask * rng.choice([-1.0, 1.0], f.shape)).numpy() for f, mask in pairs]
 
@@ -56,9 +58,9 @@ def best_step(products: Products, point: Point, probe: Nest, samples: Tensor) ->
         only = (np.arange(4) == example % 4)[:, None, None]
         inputs = tf.nest.map_structure(lambda leaf: leaf[group], x)
         row = products.reverse(point, inputs, [only * u[group] for u in cotangents])
-        return tf.linalg.matvec(vectors, network.flatten(row)).numpy()
+        return np.asarray(vectors @ np.asarray(network.flatten(row)))
 
-    def difference(vector: Tensor, step: float) -> Array:
+    def difference(vector: Array, step: float) -> Array:
         moved = products.forward(move(network, point.values, step * vector * point.scale), x)
         parts = zip(moved.outputs, base.outputs, cotangents, strict=True)
         return np.sum([np.sum((a - b) * u, (1, 2)) for a, b, u in parts], 0) / step

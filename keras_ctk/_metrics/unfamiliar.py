@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Array
-from keras_ctk._wrappers.fitting import Wrapper
+from keras_ctk._wrappers.mixture import Mixture
+from keras_ctk._wrappers.predicting import Predicting
 
 
 def unfamiliar_auroc(
@@ -26,7 +27,8 @@ def unfamiliar_auroc(
     0.5 is guessing. With several outputs or positions, their scores are added up.
 
     Args:
-        model: A fitted wrapper; for `"entropy"`, also a plain classifier that gives probabilities.
+        model: A fitted wrapper or a `Mixture`; for `"entropy"`, also a plain classifier that gives
+            probabilities.
         familiar: Inputs like the training data, and not part of it.
         unfamiliar: Inputs of another kind.
         score: The predictive distribution's `"entropy"`; its epistemic part, the
@@ -35,7 +37,7 @@ def unfamiliar_auroc(
     """
     arguments.keras_model(model)
     arguments.one_of("score", score, ("entropy", "mutual_information", "variance"))
-    wrapper = isinstance(model, Wrapper)
+    wrapper = isinstance(model, Predicting)
     if not wrapper and score != "entropy":
         raise ValueError(f"score={score!r} needs a posterior. Pass a fitted `ConnectivityLaplace`.")
 
@@ -54,11 +56,19 @@ def _posterior_scores(model: Any, x: Any, score: str, batch_size: int | None) ->
     if score == "variance":
         gaussians = model.function_distribution(x, batch_size=batch_size, verbose=0)
         return [gaussian.variance() for gaussian in tf.nest.flatten(gaussians)]
-    if score == "entropy":
+    if score == "entropy" and not isinstance(model, Mixture):
         distributions = model.predict_distribution(x, batch_size=batch_size, verbose=0)
         return [distribution.entropy() for distribution in tf.nest.flatten(distributions)]
+    likelihoods = model._fitted().predictor.likelihoods
+    if score == "entropy" and not all(each.classifies for each in likelihoods):
+        raise ValueError(
+            'A mixture of regressions has no entropy in closed form. Use `score="variance"` or '
+            '`"mutual_information"`.'
+        )
     splits = tf.nest.flatten(model.uncertainty(x, batch_size=batch_size, verbose=0))
-    pairs = zip(model._fitted().predictor.likelihoods, splits, strict=True)
+    if score == "entropy":
+        return [split.total for split in splits]
+    pairs = zip(likelihoods, splits, strict=True)
     return [each.mutual_information(split.aleatoric, split.epistemic) for each, split in pairs]
 
 

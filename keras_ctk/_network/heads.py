@@ -72,6 +72,11 @@ def before_activation(
         if found and instead:
             return tf.where(op.inputs[0], found[0], tf.cast(op.inputs[2], found[0].dtype)), found[1]
         return found
+    if _multiplies_by_mask(op):  # An older `Softmax` does it this way.
+        found = before_activation(op.inputs[0], instead)
+        if found and instead:
+            return found[0] * tf.cast(op.inputs[1], found[0].dtype), found[1]
+        return found
     if op.type in _MOVES:
         found = before_activation(op.inputs[0], instead)
         return found and (_repeat(op, [found[0], *op.inputs[1:]], output), found[1])
@@ -87,7 +92,7 @@ def before_activation(
 def may_be_altered(output: Tensor) -> bool:
     """Whether some of the final activation's results are replaced or dropped."""
     op = output.op
-    if op.type in ("SelectV2", "Slice", "StridedSlice"):
+    if op.type in ("SelectV2", "Slice", "StridedSlice") or _multiplies_by_mask(op):
         return True
     following = op.inputs[: op.get_attr("N") if op.type in ("Pack", "ConcatV2") else 1]
     return op.type not in _ACTIVATIONS and any(map(may_be_altered, following))
@@ -119,6 +124,13 @@ def activation_axis(
         if not np.any(differs(activation, logits, output, axis) & counted):
             return axis
     return None
+
+
+def _multiplies_by_mask(op: tf.Operation) -> bool:
+    if op.type != "Mul" or op.inputs[0].op.type != "Softmax":
+        return False
+    factor = op.inputs[1].op
+    return factor.type == "Cast" and factor.inputs[0].dtype == tf.bool
 
 
 def _repeat(op: tf.Operation, inputs: list[Tensor], output: Tensor) -> Tensor:

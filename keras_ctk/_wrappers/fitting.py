@@ -63,7 +63,7 @@ class Wrapper(StoredWrapper, Deciding):
         check_model(model)
         super().__init__(name=name, dtype="float32", autocast=False)
         self._untracked = Untracked(model, options)
-        if hasattr(model, "output_names"):
+        if hasattr(model, "output_names") and not _keys_name_the_outputs(model):
             self.output_names = list(model.output_names)
         self.built = True
 
@@ -266,3 +266,10 @@ class Wrapper(StoredWrapper, Deciding):
         progress.end()
         self._untracked.fitted = fitted
         return progress.history
+
+
+def _keys_name_the_outputs(model: keras.Model) -> bool:
+    """Given the layers' names instead, an older Keras would find no output for a metric."""
+    outputs = getattr(model, "output", None)
+    flat = isinstance(outputs, Mapping) and not any(map(keras.tree.is_nested, outputs.values()))
+    return flat and set(outputs or ()) != set(model.output_names)

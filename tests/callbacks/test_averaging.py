@@ -23,11 +23,11 @@ class Weights(keras.callbacks.Callback):
         self.kept.append(self.model.get_weights())
 
 
-def noisy(*middle):
+def noisy(*middle, rate=0.1):
     """A linear model whose steps are so large that an average is better than any epoch."""
     keras.utils.set_random_seed(0)
     model = problems.mlp(20, layers.Dense(6), *middle, layers.Dense(1))
-    model.compile(keras.optimizers.Adam(0.1), "mse")
+    model.compile(keras.optimizers.Adam(rate), "mse")
     return model
 
 
@@ -44,7 +44,8 @@ def assert_weights(got, want, rtol=0.0):
 
 def test_the_average_and_its_statistics_are_the_oracles_and_training_is_unchanged():
     def build():
-        return noisy(layers.Dropout(0.1), layers.BatchNormalization())
+        # Normalisation shrinks the steps as the weights grow, so they must start larger.
+        return noisy(layers.Dropout(0.1), layers.BatchNormalization(), rate=0.3)
 
     plain, _ = train(build(), validation_data=HELD)
     model, averaging = build(), ctk.AveragingCallback(HELD, max_copies=5, batch_size=64)

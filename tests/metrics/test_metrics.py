@@ -28,7 +28,8 @@ def expected(p, y, weight):
         inside = (p.max(1) >= low) & (p.max(1) < low + 1 / 15)
         ece += abs(weight[inside] @ ((p.argmax(1) == y) - p.max(1))[inside]) / weight.sum()
     nll = sklearn.metrics.log_loss(y, p, sample_weight=weight)
-    return [nll, sklearn.metrics.brier_score_loss(y, p, sample_weight=weight), ece]
+    squares = sklearn.metrics.mean_squared_error(np.eye(p.shape[1])[y], p, sample_weight=weight)
+    return [nll, squares * (1 if p.shape[1] == 2 else p.shape[1]), ece]
 
 
 @pytest.mark.parametrize(("name", "classes"), [("classifier", 3), ("binary", 2)])

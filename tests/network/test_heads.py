@@ -27,6 +27,13 @@ def test_probabilities_that_are_zeroed_afterwards_are_refused():
         problems.fit(ctk.ConnectivityLaplace(forbidding(-1), likelihood="categorical"), X, Y)
 
 
+def test_so_are_those_that_are_multiplied_by_a_mask():
+    inputs = keras.Input((3,))
+    outputs = layers.Dense(3, "softmax")(inputs) * ops.cast(inputs > -1, "float32")
+    with pytest.raises(ValueError, match=r"no final softmax.*mask=allowed"):
+        ctk.connectivity_sharpness(keras.Model(inputs, outputs), X)
+
+
 def test_also_where_only_a_rare_row_shows_it():
     model, x = forbidding(-10), X.copy()
     x[101, 0] = -10.5

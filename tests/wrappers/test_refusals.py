@@ -116,14 +116,14 @@ def test_empty_and_foreign_subsets():
             ctk.connectivity_sharpness(model, X, subset=subset)
 
 
-def around(function, **options):
+def around(function):
     """A model with `function` in the middle, as a layer named "culprit"."""
     keras.utils.set_random_seed(0)
     start = keras.Input((3,))
     middle = (
         function if isinstance(function, keras.Layer) else layers.Lambda(function, name="culprit")
     )
-    return keras.Model(start, layers.Dense(2)(middle(layers.Dense(8, "tanh")(start), **options)))
+    return keras.Model(start, layers.Dense(2)(middle(layers.Dense(8, "tanh")(start))))
 
 
 def changed(change):
@@ -149,13 +149,13 @@ UNSUITABLE = {
     "diverged": (lambda: changed(lambda m: m.weights[1].assign(np.full(8, np.nan))), "bias.*NaN"),
     "float16 weights": (lambda: around(layers.Dense(2, dtype="float16")), "stored as float16"),
     "dropout forced on": (
-        lambda: around(layers.Dropout(0.5, name="culprit"), training=True),
+        lambda: around(problems.always_training(layers.Dropout)(0.5, name="culprit")),
         "random or stateful.*'culprit'",
     ),
     "noise": (lambda: around(lambda h: h + tf.random.normal(tf.shape(h))), "random.*'culprit'"),
     "stateful": (stateful, "stateful.*'culprit'"),
     "batch statistics": (
-        lambda: around(layers.BatchNormalization(name="culprit"), training=True),
+        lambda: around(problems.always_training(layers.BatchNormalization)(name="culprit")),
         "mixes rows.*'culprit'",
     ),
     "stop_gradient": (
