@@ -101,9 +101,8 @@ def _leaf(value: Any, name: str) -> Array:
             "takes one batch at a time."
         )
     try:
-        array = np.asarray(
-            value.detach().cpu() if hasattr(type(value), "detach") else value
-        )  # PyTorch.
+        from_pytorch = hasattr(type(value), "detach")
+        array = np.asarray(value.detach().cpu() if from_pytorch else value)
         if array.dtype.kind == "O" and array.size and not isinstance(array.flat[0], str | bytes):
             array = array.astype(np.float64)  # A data frame whose columns differ in type.
     except (TypeError, ValueError) as error:

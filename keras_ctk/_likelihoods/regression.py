@@ -60,9 +60,8 @@ class Regression(Likelihood):
         }
 
     def label_value(self, parameters: dict[str, Array]) -> Array:
-        noise = np.nan_to_num(
-            parameters["aleatoric"], posinf=1
-        )  # Heavy tails may have no variance.
+        # Heavy tails may have no variance.
+        noise = np.nan_to_num(parameters["aleatoric"], posinf=1)
         return self.mutual_information(noise + 1e-30, parameters["epistemic"])
 
     def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:

@@ -144,7 +144,9 @@ def test_diverged_weights_are_logged_as_nan():
 
 def test_a_model_that_cannot_be_measured_is_refused_before_it_trains():
     start = keras.Input((3,))
-    model = keras.Model(start, problems.always_training(layers.Dropout)(0.5)(layers.Dense(8)(start)))
+    model = keras.Model(
+        start, problems.always_training(layers.Dropout)(0.5)(layers.Dense(8)(start))
+    )
     model.compile("sgd", "mse")
     with pytest.raises(ValueError, match="random or stateful"):
         model.fit(X, X[:, :1], verbose=0, callbacks=[ctk.CSCallback()])

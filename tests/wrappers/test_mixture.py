@@ -150,6 +150,16 @@ def test_decisions_metrics_saving_and_serving(tmp_path):
         np.testing.assert_allclose(found["familiarity"], p, atol=0.01)
 
 
+def test_the_entropy_that_tells_unfamiliar_inputs_is_that_of_the_mean_probabilities():
+    each, sets = members("classifier"), (X[NEW], 3 * X[600:630])
+    means = [np.mean([bayes.predict(x)["classes"] for bayes in each], 0) for x in sets]
+    low, high = (scipy.stats.entropy(p, axis=1) for p in means)
+    found = ctk.metrics.unfamiliar_auroc(ctk.Mixture(each), *sets)
+    assert found == pytest.approx(np.mean(high[:, None] > low), abs=2 / 900)
+    with pytest.raises(ValueError, match="no entropy in closed form"):
+        ctk.metrics.unfamiliar_auroc(ctk.Mixture(members("several")), *sets)
+
+
 def test_an_exported_regression_has_the_same_intervals(tmp_path):
     mixture, x = ctk.Mixture(members("several")), X[NEW]
     mixture.conformalize(X[600:], labels(mixture.report.likelihood, slice(600, None)))
