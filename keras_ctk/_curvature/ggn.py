@@ -11,11 +11,11 @@ import tensorflow as tf
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._curvature.labelling import Labeller
-from keras_ctk._data.batch import Batch, rebatch
+from keras_ctk._data.batch import Batch, example_size, rebatch
 from keras_ctk._data.examples import Examples
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.recording import Recording
-from keras_ctk._data.run import Feed, each, total
+from keras_ctk._data.run import Feed, batch_size_within, each, total
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
@@ -23,6 +23,7 @@ from keras_ctk._likelihoods.base import Likelihood, domains
 from keras_ctk._network.network import ALTERED, Forward
 
 DEFAULT_BATCH_SIZE = 512
+_LONGEST_BATCH, _CACHED_NUMBERS = 4096, 2**22
 USUAL_PASSES = 20
 """Of an iterative solver."""
 
@@ -40,6 +41,7 @@ class Settings:
     max_iterations: int = 1
     batch_size: int = DEFAULT_BATCH_SIZE
     noise_rules: tuple[str | None, ...] = ()
+    batch_size_given: bool = True
 
 
 class Totals(NamedTuple):
@@ -130,6 +132,16 @@ class Curvature:
         limits = self.settings.memory_budget, self.settings.batch_size, bool(self.features)
         return self.linear.product_batch_size(0, *limits)
 
+    def lengthened(self, size: int, rows: bool = False) -> int:
+        """A batch size for a pass that draws nothing. A tiny model's step is mostly overhead."""
+        examples, linear, settings = self.examples, self.linear, self.settings
+        if settings.batch_size_given or size < settings.batch_size or not examples.uniform:
+            return size
+        activations = linear.structure.flow.activations
+        numbers = example_size(examples.probe) + 3 * activations + rows * linear.size
+        room = min(_CACHED_NUMBERS, settings.memory_budget / 64)
+        return max(size, batch_size_within(room, numbers, _LONGEST_BATCH))
+
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """One pass over the labelled data, with features for inputs where the network has them."""
         source = self.features() if self.features else self.examples
@@ -213,7 +225,8 @@ class Curvature:
             return tf.transpose(sums)
 
         self.monitor.begin_phase("Checking the outputs")
-        size, given = self.forward_batch_size, (self.linear.point, np.ones(len(self.likelihoods)))
+        size = self.lengthened(self.forward_batch_size)
+        given = self.linear.point, np.ones(len(self.likelihoods))
         sums = total(self.plain_step(step, "totals"), self.batches(size), size, *given)
         totals = Totals(*sums.numpy())
         if not np.isfinite(totals.loss).all():

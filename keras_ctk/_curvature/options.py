@@ -135,8 +135,14 @@ class CurvatureOptions:
                 '"student_t". Leave it out.'
             )
         noise = np.where(noisy, [np.nan if isinstance(e, str) else e for e in given], 1.0)
-        most = batch_size or DEFAULT_BATCH_SIZE
-        return Settings(noise, self.memory_budget, self.seed, batch_size=most, noise_rules=rules)
+        return Settings(
+            noise,
+            self.memory_budget,
+            self.seed,
+            batch_size=batch_size or DEFAULT_BATCH_SIZE,
+            noise_rules=rules,
+            batch_size_given=batch_size is not None,
+        )
 
 
 def open_curvature(

@@ -271,7 +271,7 @@ class Linearisation:
         """Each example once for each of its outputs, whose number is in `extra`."""
         for batch in batches:
             counts = np.full(batch.size, self.output_size(batch.x))
-            size = batch_size_within(SMALL_WORK, 8 * example_size(batch), 256)
+            size = batch_size_within(SMALL_WORK, 8 * example_size(batch), max(256, batch.size))
             for piece, numbers in repeat_rows(batch, counts, size):
                 yield piece._replace(extra=numbers)
 
