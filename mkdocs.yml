@@ -57,12 +57,10 @@ nav:
       - predictions.md
       - noise.md
       - tuning.md
-      - metrics.md
   - Decide with a guarantee:
       - tutorials/automate.md
       - tutorials/certify.md
       - guarantees.md
-      - bounds.md
   - Flag inputs and choose labels:
       - tutorials/drift.md
       - tutorials/labelling.md
@@ -80,11 +78,8 @@ nav:
       - supported.md
       - devices.md
       - troubleshooting.md
-  - Compare:
-      - benchmarks.md
-      - speed.md
-      - laplace-torch.md
   - Look up:
+      - benchmarks.md
       - reference.md
       - method.md
       - architecture.md

@@ -15,6 +15,7 @@ from keras_ctk._jacobian.forward_difference import is_faster
 from keras_ctk._posterior.cost import Cost, Rates
 from keras_ctk._posterior.methods import METHODS
 from keras_ctk._posterior.methods.sampled import solver_cost
+from keras_ctk._posterior.noise.residuals import needs_residuals
 from keras_ctk._posterior.noise.scales import estimates_scales
 from keras_ctk._posterior.prior import Prior
 
@@ -72,7 +73,7 @@ def plan_fit(
         graphs = _BYTES_PER_TRACED_OPERATION * flow.operations * (cost.traces + 4)
         plans[name] = Plan(
             name,
-            cost.passes + 1,
+            cost.passes + 1 + needs_residuals(curvature),
             cost.seconds(curvature, rates, validation),
             int(cost.memory + batch + graphs + _LEAST_BYTES),
             cost.seconds_per_prediction(curvature, rates),

@@ -50,6 +50,28 @@ def test_a_plan_is_what_fit_does_and_changes_nothing():
         bayes.plan(case.x, case.y, epoch=3)
 
 
+@pytest.mark.parametrize("noise_scale", ["auto", 0.3])
+def test_a_plan_counts_the_pass_for_the_residuals(noise_scale):
+    case = problems.regression()
+    bayes = ctk.ConnectivityLaplace(case.model, method="exact", noise_scale=noise_scale)
+    planned = bayes.plan(case.x, case.y).passes
+    assert planned == problems.fit(bayes, case.x, case.y).report.passes == 2 + (noise_scale == "auto")
+
+
+def test_a_tiny_model_takes_longer_batches_unless_their_size_is_given(monkeypatch):
+    case, (x, y), sizes = problems.regression(), problems.regression_data(3000), []
+    call = Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda s, f, *a: sizes.append(len(f.x)) or call(s, f, *a))
+    variances = []
+    for batch_size in (None, 512):
+        sizes.clear()
+        bayes = ctk.ConnectivityLaplace(case.model, method="exact", noise_scale=0.3)
+        problems.fit(bayes, x, y, batch_size=batch_size)
+        assert (max(sizes) > 512) == (batch_size is None)
+        variances.append(problems.variance(bayes, x[:20]))
+    np.testing.assert_allclose(*variances, rtol=1e-4)
+
+
 def test_every_long_phase_shows_the_time_left(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
     case, held = problems.classifier(), problems.class_data(60, seed=1)

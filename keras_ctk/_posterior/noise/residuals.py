@@ -52,25 +52,34 @@ class Candidate(NamedTuple):
     constant: Calibration | None = None
 
 
+def _fitted_heads(curvature: Curvature) -> list[bool]:
+    heads, given = curvature.linear.structure.heads, curvature.settings.noise
+    return [
+        each.has_shape
+        or _may_vary(curvature, n)
+        or (each.additive and heads[n].width > 1 and np.isnan(given[n]))
+        for n, each in enumerate(curvature.likelihoods)
+    ]
+
+
+def needs_residuals(curvature: Curvature) -> bool:
+    shapes = curvature.linear.output_shapes(curvature.examples.probe.x)
+    pairs = zip(curvature.likelihoods, shapes, strict=True)
+    correlated = any(each.multivariate and math.prod(shape) > 1 for each, shape in pairs)
+    return correlated or any(_fitted_heads(curvature))
+
+
 def sample_residuals(curvature: Curvature) -> list[Residuals]:
     """From one forward pass over a random part of the data, if any head has a use for it."""
     settings, likelihoods = curvature.settings, curvature.likelihoods
-    shapes = curvature.linear.output_shapes(curvature.examples.probe.x)
-    sizes, heads = list(map(math.prod, shapes)), curvature.linear.structure.heads
-    varies = [_may_vary(curvature, n) for n in range(len(heads))]
-    fitted = [
-        e.has_shape or vary or (e.additive and head.width > 1 and np.isnan(given))
-        for e, vary, head, given in zip(likelihoods, varies, heads, settings.noise, strict=True)
-    ]
+    heads, fitted = curvature.linear.structure.heads, _fitted_heads(curvature)
+    varies = any(_may_vary(curvature, n) for n in range(len(heads)))
     kept = [
         Reservoir(int(np.clip(_MOST_LABELS / h.width, _FEWEST_ROWS, _MOST_ROWS))) for h in heads
     ]
     vectors = [ResidualVectors(likelihood, settings.memory_budget) for likelihood in likelihoods]
     rng, start = seeds.generator(settings.seed, "residual rows"), 0
-    correlated = any(
-        e.multivariate and size > 1 for e, size in zip(likelihoods, sizes, strict=True)
-    )
-    for batch, found in _outputs(curvature, any(varies)) if any(fitted) or correlated else ():
+    for batch, found in _outputs(curvature, varies) if needs_residuals(curvature) else ():
         for n, (f, mask, features) in enumerate(found):
             weight = batch.weight[n] * mask
             vectors[n].add(f, batch.y[n], weight)
