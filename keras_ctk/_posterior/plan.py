@@ -64,12 +64,12 @@ def plan_fit(
 ) -> Plan:
     rates, linear, plans = _measured_rates(curvature), curvature.linear, {}
     flow = linear.structure.flow
-    batch = _batch_bytes(curvature, bool(validation))
     for name, kind in METHODS.items():
         cost = kind.cost(curvature, estimates_scales(curvature, prior))
         if shift_mean:
             solve = solver_cost(curvature, not kind.repays_compiling, 2)
             cost = Cost._make([*map(operator.add, cost[:5], solve), *cost[5:]])
+        batch = _batch_bytes(curvature, kind.repays_compiling, bool(validation))
         graphs = _BYTES_PER_TRACED_OPERATION * flow.operations * (cost.traces + 4)
         plans[name] = Plan(
             name,
@@ -81,14 +81,14 @@ def plan_fit(
     return replace(plans.pop(method), others=plans)
 
 
-def _batch_bytes(curvature: Curvature, tuned: bool) -> float:
+def _batch_bytes(curvature: Curvature, compiles: bool, tuned: bool) -> float:
     """For the largest step, which with validation data is often a prediction."""
     linear, size, settings = curvature.linear, curvature.forward_batch_size, curvature.settings
     flow = linear.structure.flow
     # About half of the activations are alive at once, and in a loop far fewer.
     plain = size * flow.activations * linear.dtype.size / (8 if flow.loops else 2)
     each = 24 * size * linear.output_size(curvature.examples.probe.x)
-    if not is_faster(linear.products, linear.flow):
+    if not is_faster((linear if compiles else linear.for_few_passes()).products, linear.flow):
         each += (size * linear.flow.activations + 4 * linear.size) * linear.dtype.size
     return max(plain, tuned * min(settings.num_samples * each, settings.memory_budget / 8))
 

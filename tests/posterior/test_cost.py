@@ -55,7 +55,9 @@ def test_a_plan_counts_the_pass_for_the_residuals(noise_scale):
     case = problems.regression()
     bayes = ctk.ConnectivityLaplace(case.model, method="exact", noise_scale=noise_scale)
     planned = bayes.plan(case.x, case.y).passes
-    assert planned == problems.fit(bayes, case.x, case.y).report.passes == 2 + (noise_scale == "auto")
+    assert (
+        planned == problems.fit(bayes, case.x, case.y).report.passes == 2 + (noise_scale == "auto")
+    )
 
 
 def test_a_tiny_model_takes_longer_batches_unless_their_size_is_given(monkeypatch):
