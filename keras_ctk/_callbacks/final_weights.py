@@ -45,32 +45,43 @@ class LoggingCallback(keras.callbacks.Callback):
         """The model has the weights of that epoch again."""
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._logged: dict[int, tuple[int, dict[str, float]]] = {}
-        self._last: int | None = None
+        self._epochs: dict[int, int] = {}  # By the digest of the weights.
+        self._logged: dict[str, dict[int, float]] = {}  # By name, then by epoch.
+        self._last_digest: int | None = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        figures, self._last = self._figures(), digest(self.model.get_weights())
-        self._logged[self._last] = epoch, figures
+        figures, self._last_digest = self._figures(), digest(self.model.get_weights())
+        self._epochs[self._last_digest] = self._last_epoch = epoch
+        for name, value in figures.items():
+            self._logged.setdefault(name, {})[epoch] = value
         logs.update(figures)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._check_weights()
         after_other_callbacks(self.model, self._check_weights)
 
+    def _figures_of(self, epoch: int) -> dict[str, float]:
+        return {name: values[epoch] for name, values in self._logged.items()}
+
+    def _end_history_with(self, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self.model.history.history.get(name, [0])[-1] = value
+
     def _check_weights(self) -> None:
         now = digest(self.model.get_weights())
-        if self._last is None or now == self._last:
+        if self._last_digest is None or now == self._last_digest:
             return
-        last, self._last = self._logged[self._last][0] + 1, now
-        if now in self._logged:
-            epoch, figures = self._logged[now]
+        last, self._last_digest = self._last_epoch + 1, now
+        if now in self._epochs:
+            epoch = self._epochs[now]
+            figures = self._figures_of(epoch)
             self._return_to(epoch)
+            # An earlier check may have put the figures of an optimizer's averages there.
+            self._end_history_with(self._figures_of(self._last_epoch))
             which, remedy = f"those of epoch {epoch + 1}", "Read that epoch's entry in the history."
         else:
             figures = self._figures()
-            self._logged[now] = last - 1, figures
-            for name, value in figures.items():
-                self.model.history.history.get(name, [0])[-1] = value
+            self._end_history_with(figures)
             which = "others, such as an optimizer's averages"
             remedy = "The history now ends with that, and other logs do not."
         shown = ", ".join(f"{name} = {value:.4g}" for name, value in figures.items())

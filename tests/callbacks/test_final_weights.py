@@ -62,6 +62,16 @@ def test_restored_weights_are_named_wherever_the_callback_stands(order):
     assert "on_train_end" not in vars(history)
 
 
+def test_the_last_epoch_restored_over_averages_keeps_its_own_figure():
+    model = wrong_at_first(use_ema=True, ema_momentum=0.999)
+    stopper = keras.callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True)
+    with pytest.warns(ctk.ReliabilityWarning) as caught:
+        history = model.fit(X, Y, epochs=2, verbose=0, callbacks=[ctk.CSCallback(**EXACT), stopper])
+    assert "those of epoch 2" in str(caught[-1].message)
+    truth = ctk.connectivity_sharpness(model, X, **EXACT).value
+    assert history.history["cs"][-1] == pytest.approx(truth)
+
+
 class Autoencoder(keras.Model):
     """Its `train_step` calls its parts, so Keras never marks it as built."""
 
