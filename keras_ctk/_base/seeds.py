@@ -23,6 +23,14 @@ def normal_like(shapes: list[Tensor], seed: Tensor, dtype: tf.DType) -> list[Ten
     return [tf.cast(tf.math.ndtri(each), dtype) for each in _uniform(shapes, seed)]
 
 
+@tf.function(
+    input_signature=[tf.TensorSpec([], tf.int64), tf.TensorSpec([2], tf.int64)], autograph=False
+)
+def normal_vector(size: Tensor, seed: Tensor) -> Tensor:
+    """As `normal_like`, in float32 and as one graph, for many draws outside a step."""
+    return normal_like([[size]], seed, tf.float32)[0]
+
+
 def signs_like(shapes: list[Tensor], seed: Tensor, dtype: tf.DType) -> list[Tensor]:
     """Independent Rademacher tensors, one for each shape."""
     return [tf.cast(each < 0.5, dtype) * 2 - 1 for each in _uniform(shapes, seed)]

@@ -17,12 +17,12 @@ class Feed(NamedTuple):
     """A padded batch as a step sees it."""
 
     x: Nest
-    y: Nest
-    weight: Nest
-    extra: Nest
-    real: Tensor
+    y: Nest = ()
+    weight: Nest = ()
+    extra: Nest = ()
+    real: Tensor = ()
     """(B,): False for padding, which a step that sums must give weight zero."""
-    seed: Tensor
+    seed: Tensor = ()
 
 
 def run(
@@ -34,13 +34,13 @@ def run(
 ) -> Iterator[tuple[Batch, Nest]]:
     """Yield each batch of up to `size` examples with the step's result for it, padding included."""
     if step.replicas is None:
-        for batch, feed in _feeds(batches, size, rng):
+        for batch, feed in _feeds(step, batches, size, rng):
             yield batch, step(feed, *args)
         return
     waiting: collections.deque[Batch] = collections.deque()
 
     def feeds() -> Iterator[Feed]:
-        for batch, feed in _feeds(batches, size, rng):
+        for batch, feed in _feeds(step, batches, size, rng):
             waiting.append(batch)
             yield feed
 
@@ -57,7 +57,7 @@ def total(
 ) -> Nest:
     """The sum of a step's results over all batches. It stays on the device."""
     if step.replicas is not None:
-        feeds = (feed for _, feed in _feeds(batches, size, rng))
+        feeds = (feed for _, feed in _feeds(step, batches, size, rng))
         return step.replicas.total(step.choose_tried, feeds, args)
     sums = None
     for _, result in run(step, batches, size, *args, rng=rng):
@@ -84,7 +84,7 @@ def batch_size_within(budget: float, bytes_per_example: float, most: int) -> int
 
 
 def _feeds(
-    batches: Iterable[Batch], size: int, rng: np.random.Generator | None
+    step: Step, batches: Iterable[Batch], size: int, rng: np.random.Generator | None
 ) -> Iterator[tuple[Batch, Feed]]:
     """A short batch is padded with copies of its first example.
 
@@ -97,4 +97,4 @@ def _feeds(
         length = max(length, min(size, 1 << (batch.size - 1).bit_length()))
         real = np.arange(length) < batch.size
         padded = batch if real.all() else batch.take(np.arange(length) * real)
-        yield batch, Feed(*padded, real, seeds.key(rng))
+        yield batch, Feed(padded.x) if step.inputs_only else Feed(*padded, real, seeds.key(rng))

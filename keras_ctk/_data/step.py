@@ -46,6 +46,8 @@ class Step:
     Attributes:
         jit_compile: As given, until XLA has failed; then False.
         replicas: Those that share the batches of a pass, if there are several.
+        inputs_only: Whether it is fed `x` alone. One graph then serves every batch size, with
+            labels or without.
     """
 
     def __init__(
@@ -55,13 +57,16 @@ class Step:
         shared: Compiled | None = None,
         replicas: Replicas | None = None,
         recover: Callable[[Exception, Any], tuple[JitCompile, Compiled] | None] | None = None,
+        inputs_only: bool = False,
     ) -> None:
+        self.inputs_only = inputs_only
         self.replicas, self._function, self._recover = replicas, function, recover
         self._configure(jit_compile, shared or Compiled())
 
     def _configure(self, jit_compile: JitCompile, shared: Compiled) -> None:
         self.jit_compile = jit_compile
-        self._graph = Traced(self._function, graphs=shared.graphs, fixed_after=1)
+        free_axes = (1,) if self.inputs_only else ()
+        self._graph = Traced(self._function, free_axes, graphs=shared.graphs, fixed_after=1)
         self._compiled = Traced(self._graph, xla=True, graphs=shared.xla_graphs, fixed_after=1)
         self._failures = shared.failures
         self._shapes: set[Any] = set()

@@ -203,7 +203,13 @@ class Linearisation:
             for part, output in zip(parts, outputs, strict=True)
         ]
 
-    def step(self, function: Callable[..., Nest], *uses: str, key: Hashable = None) -> Step:
+    def step(
+        self,
+        function: Callable[..., Nest],
+        *uses: str,
+        key: Hashable = None,
+        inputs_only: bool = False,
+    ) -> Step:
         """Compile a function that uses these products, with XLA if all of them allow it.
 
         `key` must name the function and everything that it reads besides its arguments and this
@@ -218,7 +224,7 @@ class Linearisation:
         def recover(error: Exception, feed: Feed) -> tuple[JitCompile, Compiled] | None:
             return configuration() if self.fall_back(uses, feed.x, error) else None
 
-        self._steps.append(Step(function, *configuration(), self._replicas, recover))
+        self._steps.append(Step(function, *configuration(), self._replicas, recover, inputs_only))
         return self._steps[-1]
 
     def fall_back(self, uses: Sequence[str], x: Nest, error: Exception) -> bool:
@@ -237,8 +243,8 @@ class Linearisation:
         return Step(function, False, self._shared(key), self._replicas)
 
     def traced(self, function: Callable[..., Nest], *uses: str, key: Hashable) -> Traced:
-        """A plain graph of `(x, *args)` for any number of inputs, shared as steps are."""
-        shared = self._shared(("traced", key, *(self.products.route(each).name for each in uses)))
+        """A plain graph of `(x, *args)` for any number of inputs, shared by key with the steps."""
+        shared = self._shared((key, *(self.products.route(each).name for each in uses)))
         return Traced(function, (1,), graphs=shared.graphs, fixed_after=1)
 
     def _shared(self, key: Hashable) -> Compiled:

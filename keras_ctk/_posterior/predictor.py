@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._data.batch import Batch, example_shapes, example_size
-from keras_ctk._data.run import batch_size_within, each
+from keras_ctk._data.run import Feed, batch_size_within, each
 from keras_ctk._data.step import XLA_ERRORS, Step
 from keras_ctk._data.traced import Traced
 from keras_ctk._jacobian.linearisation import SMALL_WORK, Linearisation
@@ -111,9 +111,10 @@ class Predictor:
         step = self.difference_step
         if query not in self._steps:
             self._steps[query] = self.linear.step(
-                lambda feed, *state: self.answer(query, feed.x, *state, difference_step=step),
+                functools.partial(self._fed, query, step),
                 *self._uses(bool(step)),
-                key=(*self._key(query), step),
+                key=self._key(query, step),
+                inputs_only=True,
             )
 
         for _, alike in itertools.groupby(batches, lambda batch: example_shapes(batch.x)):
@@ -130,16 +131,16 @@ class Predictor:
         if query not in self._functions:
             self.check_routes()
             self._functions[query] = self.linear.traced(
-                functools.partial(self.answer, query), *self._uses(False), key=self._key(query)
+                functools.partial(self._fed, query, 0), *self._uses(False), key=self._key(query, 0)
             )
         function = self._functions[query]
         if not tf.executing_eagerly():
-            return function(x, *self.state())
+            return function(Feed(x), *self.state())
         size, answers = self._batch_size(query, x, most), []
         for start in range(0, len(tf.nest.flatten(x)[0]), size):
             piece = tf.nest.map_structure(lambda leaf, i=start: leaf[i : i + size], x)
             try:
-                answers.append(function(piece, *self.state()))
+                answers.append(function(Feed(piece), *self.state()))
             except XLA_ERRORS as error:
                 if not self.linear.fall_back(self._uses(False), piece, error):
                     raise
@@ -166,8 +167,12 @@ class Predictor:
                 'Pass fewer inputs at a time, use `covariance="diagonal"`',
             )
 
-    def _key(self, query: Query) -> tuple[Any, ...]:
-        return "answer", query, self.covariance.output_root, *self.likelihoods
+    def _fed(self, query: Query, step: float, feed: Feed, *state: Any) -> Answer:
+        """`stream` and `__call__` both trace this, and so share their graphs."""
+        return self.answer(query, feed.x, *state, difference_step=step)
+
+    def _key(self, query: Query, step: float) -> tuple[Any, ...]:
+        return "answer", query, step, self.covariance.output_root, *self.likelihoods
 
     @property
     def _outputs(self) -> int:

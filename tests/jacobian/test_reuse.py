@@ -82,7 +82,8 @@ def test_a_frozen_prefix_runs_once_for_each_example(monkeypatch):
     fed, original = [], Step.choose
 
     def record(step, feed, *args):
-        fed.append(0 if features.are_features(feed.x) else int(feed.real.sum()))
+        real = np.ones(len(feed.x)) if step.inputs_only else feed.real
+        fed.append(0 if features.are_features(feed.x) else int(real.sum()))
         return original(step, feed, *args)
 
     monkeypatch.setattr(Step, "choose", record)

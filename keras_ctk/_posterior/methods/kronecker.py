@@ -205,7 +205,7 @@ class Kronecker(Sampled):
         draws = draws.reshape(count, size)
         for n in range(count):
             seed = state["key"].astype(np.int64) + np.array([0, n])
-            [draws[n]] = seeds.normal_like([[size]], seed, tf.as_dtype(dtype))
+            draws[n] = seeds.normal_vector(tf.constant(size, tf.int64), tf.constant(seed))
         spectrum.apply_in_place(draws, lambda values: scale / np.sqrt(1 + state["gain"] * values))
         samples = tf.identity(tf.experimental.dlpack.from_dlpack(draws.__dlpack__()))
         return cls(scale, samples, **state)
