@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -11,7 +12,7 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
 
-import keras
+import problems
 import pytest
 import tensorflow as tf
 from hypothesis import settings
@@ -19,6 +20,7 @@ from hypothesis import settings
 # For the tests of `MirroredStrategy`. It must be said before TensorFlow has started.
 [cpu] = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+tf.random.set_seed(0)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -26,7 +28,13 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    keras.utils.set_random_seed(0)
+    problems.reseed()
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector a million imported objects, and tracing's many pauses."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 # `make test` runs these tests on these cases alone, and `make test-all` on every one.

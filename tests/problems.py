@@ -1,9 +1,10 @@
-"""Small trained models with their data, shared between test files and never changed by them."""
+"""Small models with their data, shared between test files. None changes a `Trained` one."""
 
 import dataclasses
 import functools
 import gc
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -30,15 +31,44 @@ class Trained:
         return oracle.linearise(self.reader, self.x_test)[0]
 
 
+def reseed():
+    """Seed all but TensorFlow, whose global seed stays as `conftest.py` set it.
+
+    Setting that one empties its cache of kernels, and every shared graph would be optimised again.
+    """
+    with mock.patch.object(tf.random, "set_seed"):
+        keras.utils.set_random_seed(0)
+
+
 def mlp(inputs, *stack, loss="mse"):
     model = keras.Sequential([keras.Input((inputs,)), *stack])
     # The layers drew their seeds when they were made, from whatever state the last test left.
     for seed, weight in enumerate(model.weights):
         if weight.name == "kernel":
             weight.assign(keras.initializers.GlorotUniform(seed)(weight.shape))
-    keras.utils.set_random_seed(0)
+    reseed()
     model.compile(keras.optimizers.Adam(0.02), loss)
     return model
+
+
+def shared(build):
+    """Build a model once for the same arguments, and give it out with its first weights.
+
+    It keeps its traces, and also its optimizer's state: compile it again where that matters.
+    """
+
+    @functools.cache
+    def first(*arguments):
+        model = build(*arguments)
+        return model, model.get_weights()
+
+    def again(*arguments):
+        model, weights = first(*arguments)
+        model.set_weights(weights)
+        reseed()
+        return model
+
+    return again
 
 
 def _trained(model, x, y, count, reader=None):
@@ -72,7 +102,8 @@ def _classifier(classes, units, activation, loss):
 
 
 @functools.cache
-def classifier():
+def classifier(dtype=None):
+    """Name any `dtype` of inputs but float32, since a model's traces are kept for only one."""
     return _classifier(3, 3, "softmax", "sparse_categorical_crossentropy")
 
 

@@ -80,7 +80,10 @@ def signatures():
     def parameters(thing):
         if not callable(thing) or thing is ctk.ReliabilityWarning:
             return []
-        found = inspect.signature(thing).parameters.values()
+        found = list(inspect.signature(thing).parameters.values())
+        if inspect.isclass(thing) and issubclass(thing, keras.Operation):
+            # Early releases of Python 3.11 give those of Keras's `__new__`.
+            found = list(inspect.signature(thing.__init__).parameters.values())[1:]
         return [f"{each.name} {each.kind.name} {each.default!r}" for each in found]
 
     return {name: parameters(thing) for name, thing in callables.items()}

@@ -241,7 +241,7 @@ def test_routes_are_those_in_the_docs(name, route, xla):
 
 @pytest.mark.parametrize("family", ["MobileNetV3Small", "ResNet50V2", "VGG16"])
 def test_applications_pass_the_self_checks(family):
-    keras.utils.set_random_seed(0)
+    problems.reseed()
     options = {"weights": None, "input_shape": (32, 32, 3), "include_top": False, "pooling": "avg"}
     body = getattr(keras.applications, family)(**options)
     model = keras.Model(body.input, layers.Dense(2, "softmax")(body.output))

@@ -57,23 +57,21 @@ def test_the_reference_lists_exactly_the_public_names():
     assert {name for name in vars(ctk) if not name.startswith("_")} - {"check"} == set(public)
 
 
-@pytest.fixture(scope="module")
+@problems.shared
 def trained():
-    """One model for all the pages, so that they share its traces, and its weights."""
     x, y = problems.class_data(140)
     model = problems.mlp(3, layers.Dense(4, "tanh"), layers.Dense(3, "softmax"), loss=zoo.SPARSE)
     model.fit(x[:100], y[:100], epochs=10, verbose=0)
-    return model, model.get_weights()
+    return model
 
 
 @pytest.mark.xdist_group("docs")
 @pytest.mark.filterwarnings("ignore:.*(next to no uncertainty|far less confident)")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, trained, tmp_path, monkeypatch):
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     x, y = problems.class_data(140)
-    model, weights = trained
-    model.set_weights(weights)
+    model = trained()
     model.compile(keras.optimizers.Adam(0.02), zoo.SPARSE)
     names = {"ctk": ctk, "tf": tf, "model": model, "x": x[:100], "y": y[:100]}
     names |= {"x_val": x[100:120], "y_val": y[100:120], "x_test": x[120:], "y_test": y[120:]}

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import oracle
+import problems
 import tensorflow as tf
 from keras import layers, ops
 
@@ -93,7 +94,7 @@ class Case:
 
 @functools.cache
 def get(name):
-    keras.utils.set_random_seed(0)
+    problems.reseed()
     case = BUILDERS[name]()
     case.model(tf.nest.map_structure(tf.constant, case.x))
     if case.model.name != "prepared":

@@ -163,6 +163,7 @@ def test_prior_data_teaches_the_posterior_and_does_not_count():
     assert result.num_examples == 300
 
 
+@problems.shared
 def threshold_model():
     model = keras.Sequential([keras.Input((1,)), layers.Dense(1, "sigmoid")])
     model.set_weights([np.array([[1.0]]), np.array([-0.4])])

@@ -25,7 +25,7 @@ class Weights(keras.callbacks.Callback):
 
 def noisy(*middle, rate=0.1):
     """A linear model whose steps are so large that an average is better than any epoch."""
-    keras.utils.set_random_seed(0)
+    problems.reseed()
     model = problems.mlp(20, layers.Dense(6), *middle, layers.Dense(1))
     model.compile(keras.optimizers.Adam(rate), "mse")
     return model

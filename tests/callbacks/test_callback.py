@@ -13,14 +13,18 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 import keras_ctk as ctk
 
 X, Y = problems.class_data(150)
+pytestmark = pytest.mark.xdist_group("callback")
 
 
 def build(**options):
-    keras.utils.set_random_seed(0)
+    problems.reseed()
     stack = layers.Dense(8, "relu"), layers.BatchNormalization(), layers.Dropout(0.3)
     model = problems.mlp(3, *stack, layers.Dense(3, "softmax"))
     model.compile("adam", zoo.SPARSE, **options)
     return model
+
+
+built = problems.shared(build)
 
 
 class Batches(keras.utils.PyDataset):
@@ -41,7 +45,7 @@ def dataset():
 
 
 def unbuilt_subclass():
-    keras.utils.set_random_seed(0)
+    problems.reseed()
     model = zoo.Subclassed()
     model.compile("adam", zoo.SPARSE)
     return model
@@ -63,8 +67,10 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_training_is_bit_identical(way):
     make, data = WAYS[way]
+    tf.random.set_seed(0)  # It seeds the datasets' shuffling.
     plain = make()
     plain.fit(**data(), epochs=3, verbose=0)
+    tf.random.set_seed(0)
     watched = make()
     history = watched.fit(**data(), epochs=3, verbose=0, callbacks=[ctk.CSCallback()]).history
     for a, b in zip(plain.get_weights(), watched.get_weights(), strict=True):
@@ -87,7 +93,7 @@ def test_other_callbacks_see_the_value(tmp_path, capsys):
         stopper,
         checkpoint,
     ]
-    cs = build().fit(X, Y, epochs=9, callbacks=callbacks).history["cs"]
+    cs = built().fit(X, Y, epochs=9, callbacks=callbacks).history["cs"]
     assert len(cs) == 3
     assert all(type(value) is float for value in cs)
     assert f"cs: {cs[-1]:.4f}" in capsys.readouterr().out
@@ -103,12 +109,18 @@ def test_other_callbacks_see_the_value(tmp_path, capsys):
     assert (tmp_path / f"1-{cs[0]:.3f}.keras").exists()
 
 
+@problems.shared
+def standing_still():
+    model = problems.mlp(3, layers.Dense(4, "relu"), layers.Dense(1))
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    return model
+
+
 @pytest.mark.parametrize("estimator", ["per_example", "forward", "exact"])
 def test_sorted_data_is_sampled_evenly_and_the_curve_has_no_noise(estimator):
     x, y = problems.regression_data(4000)
     x *= np.linspace(0.1, 3, 4000, dtype="float32")[:, None]
-    model = problems.mlp(3, layers.Dense(4, "relu"), layers.Dense(1))
-    model.compile(keras.optimizers.SGD(0.0), "mse")
+    model = standing_still()
     callback = ctk.CSCallback(estimator=estimator, max_examples=1024, name="sharp")
     history = model.fit(x, y, 100, 3, shuffle=False, verbose=0, callbacks=[callback]).history
     exact = ctk.connectivity_sharpness(model, x, estimator="exact").value
@@ -117,7 +129,7 @@ def test_sorted_data_is_sampled_evenly_and_the_curve_has_no_noise(estimator):
 
 
 def test_given_data_and_a_second_fit():
-    model, far = build(), 5 * X[:40]
+    model, far = built(), 5 * X[:40]
     given, fed = (
         ctk.CSCallback((far, Y[:40]), estimator="exact", name="given"),
         ctk.CSCallback(estimator="exact"),

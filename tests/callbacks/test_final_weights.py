@@ -15,10 +15,16 @@ import keras_ctk as ctk
 
 X, Y = problems.class_data(150)
 EXACT = {"estimator": "exact", "jit_compile": False}
+pytestmark = pytest.mark.xdist_group("final weights")
+
+
+@problems.shared
+def linear():
+    return problems.mlp(3, layers.Dense(3))
 
 
 def wrong_at_first(**averaging):
-    model = problems.mlp(3, layers.Dense(3))
+    model = linear()
     model.set_weights([-np.eye(3), np.zeros(3)])
     model.compile(keras.optimizers.Adam(0.3, **averaging), zoo.LOGITS)
     return model

@@ -67,7 +67,7 @@ FORMS = {
     "one input in a list, whole floats": lambda x, y: ([x], y.astype("float32")),
     "one-hot booleans": lambda x, y: (x, np.eye(3, dtype=bool)[y]),
     "tf.data": lambda x, y: (pairs(x, y).batch(32), None),
-    "shuffled": lambda x, y: (pairs(x, y).shuffle(70).batch(9), None),
+    "shuffled": lambda x, y: (pairs(x, y).shuffle(70, seed=0).batch(9), None),
     "unknown length": lambda x, y: (pairs(x, y).batch(9).filter(lambda x, y: True), None),
     "unbatched": lambda x, y: (pairs(x, y), None),
     "PyDataset": lambda x, y: (Sequence(x, y), None),
@@ -105,7 +105,8 @@ def fitted():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_forms(form):
-    trained = problems.classifier()
+    wide = form in ("lists", "pandas of mixed types", "float64, column labels")
+    trained = problems.classifier("float64") if wide else problems.classifier()
     x, y = FORMS[form](trained.x, trained.y)
     want = dense_answers(trained, "categorical", np.ones(70))
     assert_same(answers(trained.model, x, y, trained.x_test), want)
@@ -210,7 +211,7 @@ def test_weights_for_each_position():
 
 
 def test_sequences_of_varying_length():
-    keras.utils.set_random_seed(0)
+    problems.reseed()
     stack = layers.Embedding(7, 4, mask_zero=True), layers.Dense(3, "softmax")
     model = keras.Sequential([keras.Input((None,), dtype="int32"), *stack])
     zoo.shake(model)
@@ -234,7 +235,7 @@ def test_one_fixed_pass_of_a_training_pipeline():
         seen.append(x.numpy() + np.random.default_rng(len(seen)).normal(size=x.shape).astype("f"))
         return seen[-1]
 
-    data = pairs(trained.x, trained.y).shuffle(70).batch(35).repeat()
+    data = pairs(trained.x, trained.y).shuffle(70, seed=0).batch(35).repeat()
     data = data.map(
         lambda x, y: (tf.ensure_shape(tf.py_function(augment, [x], "float32"), x.shape), y)
     )

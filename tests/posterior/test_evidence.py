@@ -69,6 +69,18 @@ def test_evidence_is_maximised(name, method, tolerance):
             bayes.log_marginal_likelihood()
 
 
+@problems.shared
+def penalised(units, activation, loss):
+    penalties = {
+        "kernel_regularizer": regularizers.L2(0.05),
+        "bias_regularizer": regularizers.L2(0.2),
+    }
+    model = problems.mlp(3, layers.Dense(units, activation, **penalties))
+    model.compile(keras.optimizers.SGD(0.3), loss)
+    return model
+
+
+@pytest.mark.xdist_group("weight decay")
 @pytest.mark.parametrize(
     ("units", "activation", "loss", "labels"),
     [
@@ -80,12 +92,7 @@ def test_evidence_is_maximised(name, method, tolerance):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_weight_decay_has_the_mode_that_keras_trains_to(units, activation, loss, labels, weighted):
     """A linear model is its own linearisation, so the shifted mean minimises Keras's loss."""
-    penalties = {
-        "kernel_regularizer": regularizers.L2(0.05),
-        "bias_regularizer": regularizers.L2(0.2),
-    }
-    model = problems.mlp(3, layers.Dense(units, activation, **penalties))
-    model.compile(keras.optimizers.SGD(0.3), loss)
+    model = penalised(units, activation, loss)
     x, y = problems.class_data(30)
     y, weight = labels(x, y), np.arange(30) % 3 * 1.0 if weighted else None
     bayes = ctk.LinearizedLaplace(model, prior_scale="weight_decay", shift_mean=True)

@@ -137,7 +137,7 @@ def test_default_noise(method, tolerance, weighted):
 
 @pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("rto", 0.05)])
 def test_each_output_gets_its_own_noise(method, tolerance):
-    keras.utils.set_random_seed(0)
+    problems.reseed()
     start = keras.Input((3,))
     body = layers.Dense(4, "tanh")(start)
     model = keras.Model(start, [layers.Dense(1)(body), layers.Dense(1)(body)])

@@ -1,3 +1,5 @@
+import random
+
 import keras
 import numpy as np
 import oracle
@@ -57,9 +59,8 @@ def test_result():
     assert found.total == pytest.approx(by_example(trained).sum(), rel=1e-5)
 
 
-def test_seed_repeats_and_global_state_is_untouched():
-    import random
-
+def test_seed_repeats_and_global_state_is_untouched(request):
+    request.addfinalizer(lambda: tf.random.set_seed(0))
     trained = problems.classifier()
     keras.utils.set_random_seed(3)
     expected = random.random(), np.random.rand(), float(tf.random.normal([]))  # noqa: NPY002

@@ -118,7 +118,7 @@ def test_empty_and_foreign_subsets():
 
 def around(function):
     """A model with `function` in the middle, as a layer named "culprit"."""
-    keras.utils.set_random_seed(0)
+    problems.reseed()
     start = keras.Input((3,))
     middle = (
         function if isinstance(function, keras.Layer) else layers.Lambda(function, name="culprit")
