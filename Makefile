@@ -2,9 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 TUTORIALS := $(basename $(notdir $(wildcard docs/tutorials/*.md)))
 TESTED ?= $(BIN)/python
-MARKS := not exhaustive
-PYTEST = MALLOC_ARENA_MAX=2 "$(TESTED)" -m pytest -n 2 --dist loadgroup -m "$(MARKS)"
-# TensorFlow never frees what XLA has compiled, so the tests take three rounds of processes.
+PYTEST = MALLOC_ARENA_MAX=2 "$(TESTED)" -m pytest -n 2 --dist loadgroup
+# TensorFlow never frees what XLA has compiled, so `test-all` takes three rounds of processes.
 FIRST := tests/test_models.py tests/test_examples.py tests/data tests/saving tests/sharpness
 SECOND := tests/posterior tests/likelihoods tests/bounds tests/jacobian
 
@@ -14,12 +13,12 @@ demo: .venv/examples.installed
 	"$(BIN)/python" examples/quickstart.py
 
 test: .venv/dev.installed
+	$(PYTEST) -m "not exhaustive"
+
+test-all: .venv/dev.installed
 	$(PYTEST) $(FIRST)
 	$(PYTEST) $(SECOND)
 	$(PYTEST) $(addprefix --ignore=,$(FIRST) $(SECOND))
-
-test-all: MARKS :=
-test-all: test
 
 lint: .venv/dev.installed
 	"$(BIN)/ruff" check .
@@ -37,13 +36,13 @@ tutorials: .venv/examples.installed
 	done; rm -rf logs
 	"$(BIN)/python" docs/include.py
 
-oldest: .venv/dev.installed
-	"$(BIN)/python" tests/installs.py --oldest
+oldest:
+	$(PYTHON) tests/installs.py --oldest
 
 installs: .venv/dev.installed
-	"$(BIN)/python" tests/installs.py $(PYTHONS)
+	$(PYTHON) tests/installs.py $(PYTHONS)
 
 .venv/%.installed: pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
-	"$(BIN)/python" -m pip install --quiet --editable ".[$*]"
+	"$(BIN)/python" -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -82,7 +82,9 @@ def main():
     needed = project["dependencies"] + ([] if args.oldest else extras["plots"] + extras["sklearn"])
     oldest = [each.replace(">=", "==") for each in needed if ";" not in each]
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, "-m", "build", "-q", "-o", folder, ROOT], check=True)
+        with environment(sys.executable) as run:
+            install(run, "build")
+            run("-m", "build", "-q", "-o", folder, ROOT)
         [wheel], [sdist] = (Path(folder).glob(pattern) for pattern in ("*.whl", "*.tar.gz"))
         with environment(sys.executable) as run:
             install(run, wheel, *oldest)
