@@ -46,8 +46,8 @@ class Step:
     Attributes:
         jit_compile: As given, until XLA has failed; then False.
         replicas: Those that share the batches of a pass, if there are several.
-        inputs_only: Whether it is fed `x` alone. One graph then serves every batch size, with
-            labels or without.
+        inputs_only: Whether it reads nothing of a feed but `x`. One graph then serves every batch
+            size, with labels or without.
     """
 
     def __init__(

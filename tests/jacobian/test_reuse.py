@@ -9,6 +9,7 @@ import numpy as np
 import oracle
 import problems
 import pytest
+import scipy.stats
 import tensorflow as tf
 import zoo
 from keras import layers
@@ -46,6 +47,18 @@ def test_a_second_round_of_calls_compiles_nothing_sees_new_weights_and_keeps_not
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_one_graph_predicts_for_every_batch_size_and_entry_point(monkeypatch):
+    model, (x, y) = problems.mlp(3, layers.Dense(1)), problems.regression_data(40)
+    bayes = problems.fit(ctk.ConnectivityLaplace(model, noise_scale=0.5), x, y)
+    design = np.c_[x, np.ones(40)] * np.append(*model.get_weights())
+    covariance = oracle.covariance(design.T @ design / 0.25, 1.0)
+    want = scipy.stats.norm(model(x)[:, 0], np.sqrt(np.sum(design @ covariance * design, 1) + 0.25))
+    monkeypatch.setattr("keras_ctk._data.traced.tf", Forbidding())
+    for given in (x[:1], x[:9], tf.constant(x[:5]), x):
+        np.testing.assert_allclose(bayes(given).stddev()[:, 0], want.std()[: len(given)], 1e-4)
+    assert bayes.evaluate(x, y, 16, verbose=0) == pytest.approx(-want.logpdf(y).mean(), rel=1e-4)
 
 
 class Forbidding:
