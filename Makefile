@@ -6,6 +6,8 @@ PYTEST = MALLOC_ARENA_MAX=2 "$(TESTED)" -m pytest -n 2 --dist loadgroup
 # TensorFlow never frees what XLA has compiled, so `test-all` takes three rounds of processes.
 FIRST := tests/test_models.py tests/test_examples.py tests/data tests/saving tests/sharpness
 SECOND := tests/posterior tests/likelihoods tests/bounds tests/jacobian
+# Installed modules are compiled only when they are first imported, so that must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint docs tutorials oldest installs
 

@@ -97,6 +97,6 @@ def _feeds(
         length = max(length, min(size, 1 << (batch.size - 1).bit_length()))
         real = np.arange(length) < batch.size
         padded = batch if real.all() else batch.take(np.arange(length) * real)
-        # Workers compare their feeds, so that labels that differ between them are refused too.
+        # Replicas get the whole feed, since workers compare it to refuse labels that differ.
         bare = step.inputs_only and step.replicas is None
         yield batch, Feed(padded.x) if bare else Feed(*padded, real, seeds.key(rng))
