@@ -247,6 +247,18 @@ def lora():
     return case
 
 
+@register
+def lora_inside_attention():
+    """As in KerasHub: the attention layer is frozen, but for two projections with adapters."""
+    start, attention = keras.Input((3, 2)), layers.MultiHeadAttention(1, 2)
+    model = keras.Model(start, chain(attention(start, start), layers.Flatten(), layers.Dense(3)))
+    attention.trainable = False
+    for projection in (attention.query_dense, attention.value_dense):
+        projection.trainable = True
+        projection.enable_lora(1, lora_alpha=3)
+    return Case(model, model, normal(3, 2), LOGITS)
+
+
 # Layers.
 
 

@@ -1,6 +1,7 @@
 """A layer or model apart from its weights and its optimizer: to store it, and to copy it.
 
-Besides its config, that is what `adapt` has learnt: statistics and vocabularies.
+Keras's config leaves out two things that are needed: what `adapt` has learnt (statistics and
+vocabularies), and LoRA on a layer that another one creates, such as a projection in attention.
 """
 
 import contextlib
@@ -17,19 +18,63 @@ import numpy as np
 from keras_ctk._base.types import Array
 from keras_ctk._network import internals
 
+_LORA = "keras_ctk_lora"
+
 
 def config_of(layer: keras.Layer) -> dict[str, Any]:
+    """Keras's serialisation of the layer, with a record of any LoRA inside it."""
     with without_optimizers(layer), internals.own_serialization():
-        return keras.saving.serialize_keras_object(layer)
+        config = keras.saving.serialize_keras_object(layer)
+    adapters = [
+        [int(each.lora_rank), float(each.lora_alpha)] if has_lora(each) else None
+        for each in _lora_layers(layer)
+    ]
+    if any(adapters):
+        trainable = [bool(weight.trainable) for weight in layer.weights]
+        config[_LORA] = {"adapters": adapters, "trainable": trainable}
+    return config
 
 
-def from_config(config: dict[str, Any], **options: Any) -> keras.Layer:
+def from_config(config: dict[str, Any], x: Any = None, **options: Any) -> keras.Layer:
+    """The inverse of `config_of`. If the config does not build the layer, it is called on `x`."""
     state = random.getstate()  # New layers draw their seeds from it.
     try:
         with internals.own_serialization():
-            return keras.saving.deserialize_keras_object(config, **options)
+            layer = keras.saving.deserialize_keras_object(config, **options)
+        if x is not None and not all(each.built for each in internals.all_layers(layer)):
+            layer(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
+        if _LORA in config:
+            _restore_lora(layer, **config[_LORA])
+        return layer
     finally:
         random.setstate(state)
+
+
+def has_lora(layer: keras.Layer) -> bool:
+    return bool(getattr(layer, "lora_enabled", False))
+
+
+def _lora_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The built layers inside that can have LoRA, in the order of their weights."""
+    places = {id(weight): n for n, weight in enumerate(layer.weights)}
+    found = [e for e in internals.all_layers(layer) if hasattr(e, "lora_rank") and e.weights]
+    found = [each for each in found if len(internals.all_layers(each)) == 1]
+    return sorted(found, key=lambda each: places[id(each.weights[0])])
+
+
+def _restore_lora(layer: keras.Layer, adapters: list[Any], trainable: list[bool]) -> None:
+    found = _lora_layers(layer)
+    if len(found) != len(adapters):
+        raise ValueError(
+            f"The config of {layer.name!r} does not build the layers that had LoRA. Give its "
+            "custom layers a `build` that builds their sublayers."
+        )
+    for each, adapter in zip(found, adapters, strict=True):
+        if adapter and not has_lora(each):
+            each.enable_lora(adapter[0], lora_alpha=adapter[1])
+    # A config does not record either which sublayers were frozen around the adapters.
+    for weight, flag in zip(layer.weights, trainable, strict=True):
+        weight.trainable = flag
 
 
 @contextlib.contextmanager
@@ -107,9 +152,7 @@ def copy_of(layer: keras.Layer, weights: list[Any] | None = None, x: Any = None)
             if hasattr(function, "__name__") and not _is_keras(function):
                 custom[function.__name__] = function
     try:
-        copy = from_config(config_of(layer), custom_objects=custom, safe_mode=False)
-        if x is not None and len(copy.weights) < len(layer.weights):
-            copy(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
+        copy = from_config(config_of(layer), x, custom_objects=custom, safe_mode=False)
         restore_adapted(copy, adapted_state(layer))
         copy.set_weights(layer.get_weights() if weights is None else weights)
         for new, old in zip(copy.weights, layer.weights, strict=True):
