@@ -32,7 +32,11 @@ plugins:
           paths: [.]
           options:
             extensions: ["docs/hooks.py:FenceDoctests"]
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+              warn_unknown_params: false
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3

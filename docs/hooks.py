@@ -28,9 +28,11 @@ def on_page_content(content: str, **_: Any) -> str:
 
 
 class FenceDoctests(griffe.Extension):
-    """Markdown would take `>>>` for a quotation."""
+    """Shows doctests as code. Markdown would otherwise take `>>>` for a quotation."""
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:
+            # Keras writes "Example:", and griffe reads doctests only under "Examples:".
+            obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
             example = re.compile(r"^>>> .*(\n.+)*", re.MULTILINE)
             obj.docstring.value = example.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)

@@ -12,13 +12,26 @@ _MOST_SHOWN = 12
 
 
 class Result:
-    """For a dataclass."""
+    """A base class that gives a dataclass `to_dict` and a table in notebooks.
+
+    A subclass names the fields to omit in `_left_out`, and the properties to add in `_derived`.
+    """
 
     _left_out: ClassVar[tuple[str, ...]] = ()
     _derived: ClassVar[tuple[str, ...]] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain Python, for `json.dumps`. NaN and infinity become None."""
+        """Converts the result to plain Python values, which `json.dumps` accepts.
+
+        Returns:
+            A dict from each field's name to its value. Arrays become lists, nested results become
+            dicts, and NaN and infinity become None.
+
+        Example:
+            >>> import keras_ctk as ctk
+            >>> ctk.Estimate(2.5, float("inf")).to_dict()
+            {'value': 2.5, 'stderr': None}
+        """
         return {name: _plain(value) for name, value in self._items().items()}
 
     def _items(self) -> dict[str, Any]:
@@ -31,7 +44,7 @@ class Result:
 
 
 def as_text(value: Any) -> str:
-    """Short enough for a cell of a table."""
+    """Formats a value briefly, for a cell of a table."""
     if isinstance(value, Mapping):
         return ", ".join(f"{name}: {as_text(each)}" for name, each in value.items())
     if isinstance(value, list | tuple):

@@ -10,28 +10,55 @@ from keras_ctk._base.types import Tensor
 
 
 def mcallester(empirical_error: Any, kl: Any, n: Any, delta: float) -> Any:
-    """error + √((KL + log(2√n/δ))/2n): the paper's equation 8. It can exceed 1.
+    """Computes McAllester's PAC-Bayes bound, error + √((KL + log(2√n/δ))/2n).
+
+    This is the paper's equation 8. The result can exceed 1.
 
     Args:
-        empirical_error: The mean error of draws from the posterior, on n examples.
-        kl: The posterior's KL divergence from a prior that has not seen those examples.
-        n: Their number.
-        delta: The chance that the bound fails.
+        empirical_error: The mean error rate of draws from the posterior on n examples, from 0 to 1.
+        kl: The posterior's KL divergence, in nats, from a prior that has not seen those examples.
+        n: The number of examples.
+        delta: The probability that the bound fails, between 0 and 1.
 
-    >>> import keras_ctk as ctk
-    >>> round(ctk.bounds.mcallester(0.01, 10.0, 10_000, 0.1), 4)
-    0.0397
+    Returns:
+        The bound on the true error rate, as a float. If `empirical_error`, `kl` or `n` is a tensor,
+        it is a float64 tensor of their broadcast shape.
+
+    Raises:
+        ValueError: If an argument is out of its range. With tensors, only `delta` is checked.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> round(ctk.bounds.mcallester(0.01, 10.0, 10_000, 0.1), 4)
+        0.0397
     """
     error, budget = _budget(empirical_error, kl, n, delta)
     return _like(error + tf.sqrt(budget / 2), empirical_error, kl, n)
 
 
 def kl_inverse_bound(empirical_error: Any, kl: Any, n: Any, delta: float) -> Any:
-    """The largest q with kl(error ‖ q) ≤ (KL + log(2√n/δ))/n. It is never above `mcallester`.
+    """Computes the PAC-Bayes-kl bound, which is never above `mcallester`.
 
-    >>> import keras_ctk as ctk
-    >>> round(ctk.bounds.kl_inverse_bound(0.01, 10.0, 10_000, 0.1), 4)
-    0.0171
+    It is the largest q with kl(error ‖ q) ≤ (KL + log(2√n/δ))/n, where kl is the KL divergence
+    between two Bernoulli distributions.
+
+    Args:
+        empirical_error: The mean error rate of draws from the posterior on n examples, from 0 to 1.
+        kl: The posterior's KL divergence, in nats, from a prior that has not seen those examples.
+        n: The number of examples.
+        delta: The probability that the bound fails, between 0 and 1.
+
+    Returns:
+        The bound on the true error rate, as a float. If `empirical_error`, `kl` or `n` is a tensor,
+        it is a float64 tensor of their broadcast shape.
+
+    Raises:
+        ValueError: If an argument is out of its range. With tensors, only `delta` is checked.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> round(ctk.bounds.kl_inverse_bound(0.01, 10.0, 10_000, 0.1), 4)
+        0.0171
     """
     return _like(kl_inverse(*_budget(empirical_error, kl, n, delta)), empirical_error, kl, n)
 
@@ -74,7 +101,10 @@ def _holdout(error: Tensor, n: Tensor, delta: Tensor, all_or_nothing: Tensor) ->
 
 
 def _last(holds: Callable[[Tensor], Tensor], low: Tensor) -> Tensor:
-    """Where in [low, 1] a condition stops holding, rounded up. SciPy cannot run in a graph."""
+    """Bisects [low, 1] for the point at which `holds` turns False, and rounds it up.
+
+    It is written in TensorFlow because SciPy's root finders cannot run in a graph.
+    """
 
     def halve(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         middle = (low + high) / 2
@@ -85,6 +115,7 @@ def _last(holds: Callable[[Tensor], Tensor], low: Tensor) -> Tensor:
 
 
 def _budget(error: Any, kl: Any, n: Any, delta: float) -> tuple[Tensor, Tensor]:
+    """Checks the arguments, and returns the error and (KL + log(2√n/δ))/n as float64 tensors."""
     arguments.fraction("delta", delta)
     if not any(map(tf.is_tensor, (error, kl, n))):
         arguments.whole("n", n)
@@ -103,4 +134,5 @@ def _double(value: Any) -> Tensor:
 
 
 def _like(result: Tensor, *given: Any) -> Any:
+    """Returns `result` as a tensor if any of `given` is one, and otherwise as a float."""
     return result if any(map(tf.is_tensor, given)) else float(result)

@@ -11,24 +11,41 @@ from keras_ctk._base.results import Result
 
 @dataclass(frozen=True)
 class Bound(Result):
-    """A bound on the true error of one draw from `posterior`. It prints as a table.
+    """The result of `pac_bayes_bound`: a bound on the true error of one draw from `posterior`.
+
+    It prints as a table, and `float(bound)` is the bound.
 
     Attributes:
-        bound: The bound, at most 1.
-        certified: Whether it holds with probability 1 − `delta`, or is the paper's estimate.
-        delta: δ.
-        empirical_error: The error of draws from the posterior on the held-out examples.
-        perturbation_kl: μᵀμ/2α², the price of moving the mean.
-        sharpness_kl: ½Σh(β), the price of narrowing the posterior.
-        kl_stderr: The error of a KL that was estimated; 0 for any certificate.
+        bound: The bound on the true error rate, at most 1.
+        certified: True if the bound holds with probability 1 − `delta`. False if it is the paper's
+            estimate, which has no such guarantee.
+        delta: δ, the probability that the bound fails.
+        empirical_error: The error rate of draws from the posterior on the held-out examples.
+        perturbation_kl: μᵀμ/2α², the part of the KL divergence that comes from moving the mean.
+        sharpness_kl: ½Σh(β), the part of the KL divergence that comes from making the posterior
+            narrower than the prior.
+        kl_stderr: The standard error of an estimated KL divergence. It is 0 for a certified bound.
         num_examples: n, the number of held-out examples that have a label.
-        num_draws: m, the independent draws for each of them; 0 for an estimate.
-        grid_size: A, how many values of α the bound pays for.
-        prior_scale: α.
-        network_error: The network's own error on the held-out examples.
-        holdout_bound: A bound on the network's own true error, which also holds with 1 − `delta`.
-        guess_error: The error of always guessing the commonest class.
-        posterior: The Gaussian that the bound is about, as a fitted wrapper.
+        num_draws: m, the number of independent draws for each example. It is 0 if the bound is not
+            certified.
+        grid_size: A, the number of values of α over which δ is divided.
+        prior_scale: α, the standard deviation of the prior.
+        network_error: The network's own error rate on the held-out examples.
+        holdout_bound: A bound on the network's own true error rate, which holds with probability 1
+            − `delta`.
+        guess_error: The error rate of always guessing the most common class.
+        posterior: The Gaussian posterior that the bound is about, as a fitted wrapper.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> bound = ctk.Bound(  # As `pac_bayes_bound` would return it.
+        ...     bound=0.04, certified=False, delta=0.1, empirical_error=0.01, perturbation_kl=4.0,
+        ...     sharpness_kl=6.0, kl_stderr=0.0, num_examples=10_000, num_draws=0, grid_size=1,
+        ...     prior_scale=0.1, network_error=0.01, holdout_bound=0.012, guess_error=0.9,
+        ...     posterior=None,
+        ... )
+        >>> float(bound), bound.kl, bound.vacuous
+        (0.04, 10.0, False)
     """
 
     _left_out = ("posterior",)
@@ -64,7 +81,7 @@ class Bound(Result):
         return self.bound
 
     def _repr_html_(self) -> str:
-        """With what the bound assumes, and its figures rounded up."""
+        """Shows the printed table, because it states the assumptions and rounds the figures up."""
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def __str__(self) -> str:
@@ -89,5 +106,5 @@ class Bound(Result):
 
 
 def _cell(value: Any) -> str:
-    """Rounded up, so that what is printed is still a bound."""
+    """Formats a rate as a percentage, rounded up so that what is printed is still a bound."""
     return value if isinstance(value, str) else f"{math.ceil(round(value * 1e4, 6)) / 100:.2f}%"

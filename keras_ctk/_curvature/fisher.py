@@ -30,27 +30,54 @@ def fisher_diagonal(
     jit_compile: JitCompile = "auto",
     memory_budget: float = arguments.DEFAULT_MEMORY_BUDGET,
 ) -> list[Array]:
-    """The diagonal of the Fisher information: the mean over examples of E[(∇ log p(y | x))²].
+    """Computes the diagonal of the Fisher information matrix.
+
+    This is the mean over the examples of E[(∇ log p(y | x))²], with one entry for each weight.
 
     Args:
-        model: A built Keras model. It is read in inference mode and left unchanged.
+        model: A built Keras model. It is run in inference mode and left unchanged.
         x: Inputs, in any form that `keras.Model.fit` takes.
-        y: Labels. Only `"empirical"` needs them; otherwise they serve `ignore_class`.
-        kind: `"true"` takes the expectation over the model's own labels: as `"exact"` does, with
-            a gradient for each output, if an example has at most 32, and otherwise as `"sampled"`
-            does, without bias, from one random probe. `"empirical"` uses the given labels.
-        space: `"connectivity"` multiplies each entry by its weight's square.
-        likelihood: As in `ConnectivityLaplace`, like the arguments not listed here.
-        noise_scale: σ, for a squared loss. `"auto"` is 1.
+        y: Labels. Only `kind="empirical"` needs them. The other kinds use them only to leave out
+            the labels that the loss ignores.
+        kind: `"exact"` takes the expectation over the model's own predicted labels, with one
+            gradient for each output value. `"sampled"` estimates it without bias, from one random
+            probe for each example. `"true"` is `"exact"` if an example has at most 32 output
+            values, and otherwise `"sampled"`. `"empirical"` uses the given labels instead.
+        space: `"weights"` gives the usual Fisher information. `"connectivity"` multiplies each
+            entry by the square of its weight.
+        likelihood: The distribution of the labels, as in `ConnectivityLaplace`, except for
+            `"student_t"` and `"negative_binomial"`. `"auto"` chooses it from the compiled loss, or
+            else from the last layer and the labels.
+        noise_scale: σ, for the Gaussian and one-hot likelihoods. `"auto"` is 1.
+        subset: Which variables count: None for all trainable ones, `"last_layer"`, a list of layers
+            or variables, or a predicate on a variable.
+        outputs: `"logits"` reads the model before its final softmax or sigmoid, and `"raw"` reads
+            it as it is. `"auto"` is `"logits"` for the categorical and Bernoulli likelihoods.
+        sample_weight: How many times each example counts, with shape `(N,)`.
+        batch_size: The largest number of examples to compute on at once.
+        steps: How many batches to read from data that is endless or can be read only once.
+        seed: Seeds the random probes. The same seed and order of data give the same result.
+        jit_compile: True requires XLA, False uses a plain graph, and `"auto"` uses XLA where it
+            works and saves time.
+        memory_budget: How many bytes the computation's own arrays may take. The batch size is
+            lowered to fit it.
 
     Returns:
-        An array for each variable of `subset`, in the order of `model.trainable_variables`.
+        A list with a NumPy array for each variable in `subset`, shaped like that variable, in the
+        order of `model.trainable_variables`.
 
-    >>> import keras, numpy as np, keras_ctk as ctk
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    >>> kernel, bias = ctk.fisher_diagonal(model, np.array([[1.0, 3.0]]), likelihood="gaussian")
-    >>> kernel.ravel().tolist(), bias.tolist()
-    ([1.0, 9.0], [1.0])
+    Raises:
+        TypeError: If `model` is not a Keras 3 model.
+        ValueError: If `kind="empirical"` has no labels, an argument or the data is invalid, or the
+            model has no finite derivatives.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        >>> x = np.array([[1.0, 3.0]])
+        >>> kernel, bias = ctk.fisher_diagonal(model, x, likelihood="gaussian")
+        >>> kernel.ravel().tolist(), bias.tolist()
+        ([1.0, 9.0], [1.0])
     """
     given = dict(locals())
     return fisher_with_context(compiled=model, **given)[0]
@@ -66,7 +93,10 @@ def fisher_with_context(
     space: Space = "weights",
     **options: Any,
 ) -> tuple[list[Array], Linearisation, float]:
-    """The diagonal, the linearisation that it belongs to, and N."""
+    """Returns `fisher_diagonal`'s result, the linearisation used, and the examples' total weight.
+
+    `compiled` is the model whose compiled loss determines the likelihood.
+    """
     arguments.one_of("kind", kind, KINDS)
     arguments.one_of("space", space, ("connectivity", "weights"))
     needed = 'The empirical Fisher needs labels. Pass `y`, or use `kind="true"`.'

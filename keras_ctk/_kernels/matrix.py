@@ -35,17 +35,42 @@ def connectivity_kernel(
     jit_compile: JitCompile = "auto",
     memory_budget: float = arguments.DEFAULT_MEMORY_BUDGET,
 ) -> Array:
-    """The Connectivity Tangent Kernel J(x₁)·J(x₂)ᵀ, where J = ∂f/∂θ·diag(θ), as (N₁, K, N₂, K).
+    """Computes the Connectivity Tangent Kernel J(x₁)·J(x₂)ᵀ, where J = ∂f/∂θ·diag(θ).
 
-    K counts all the numbers that the model gives for an example, output after output. Masked
-    positions are zero. Without `x2` it is the kernel of `x1` with itself. The other arguments are
-    those of `connectivity_sharpness`.
+    The kernel does not change when the weights are rescaled in a way that keeps the function.
 
-    >>> import keras, numpy as np, keras_ctk as ctk
-    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
-    >>> model.set_weights([np.array([[2.0]])])
-    >>> ctk.connectivity_kernel(model, np.array([[1.0], [3.0]])).squeeze().tolist()
-    [[4.0, 12.0], [12.0, 36.0]]
+    Args:
+        model: A built Keras model. It is run in inference mode and left unchanged.
+        x1: N₁ inputs, in any form that `keras.Model.fit` takes. A dataset's labels are ignored.
+        x2: N₂ inputs. By default, the kernel is that of `x1` with itself.
+        space: `"connectivity"` uses J = ∂f/∂θ·diag(θ). `"weights"` uses J = ∂f/∂θ, which gives the
+            neural tangent kernel.
+        subset: Which variables count: None for all trainable ones, `"last_layer"`, a list of layers
+            or variables, or a predicate on a variable.
+        outputs: `"logits"` or `"auto"` reads the model before its final softmax or sigmoid, and
+            `"raw"` reads it as it is.
+        batch_size: The largest number of examples to compute on at once.
+        steps: How many batches to read from data that is endless or can be read only once.
+        jit_compile: True requires XLA, False uses a plain graph, and `"auto"` uses XLA where it
+            works and saves time.
+        memory_budget: How many bytes the kernel and the blocks of J may take.
+
+    Returns:
+        A NumPy array of shape `(N₁, K, N₂, K)`. K is the count of all the numbers that the model
+        returns for one example, one output after another. Masked positions are zero.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model.
+        ValueError: If an argument or the data is invalid, the model has no finite derivatives, or
+            the outputs differ in length from batch to batch.
+        MemoryError: If the kernel does not fit in `memory_budget`.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> ctk.connectivity_kernel(model, np.array([[1.0], [3.0]])).squeeze().tolist()
+        [[4.0, 12.0], [12.0, 36.0]]
     """
     arguments.shared_options(outputs, 0, jit_compile, memory_budget)
     check_model(model)
@@ -80,11 +105,37 @@ def connectivity_kernel(
 
 @full_float32()
 def neural_tangent_kernel(model: keras.Model, x1: Any, x2: Any = None, **options: Any) -> Array:
-    """The empirical NTK: `connectivity_kernel` without diag(θ), and with the same arguments."""
+    """Computes the empirical neural tangent kernel J(x₁)·J(x₂)ᵀ, where J = ∂f/∂θ.
+
+    Args:
+        model: A built Keras model. It is run in inference mode and left unchanged.
+        x1: N₁ inputs, in any form that `keras.Model.fit` takes. A dataset's labels are ignored.
+        x2: N₂ inputs. By default, the kernel is that of `x1` with itself.
+        **options: Any of `subset`, `outputs`, `batch_size`, `steps`, `jit_compile` and
+            `memory_budget`, as in `connectivity_kernel`.
+
+    Returns:
+        A NumPy array of shape `(N₁, K, N₂, K)`. K is the count of all the numbers that the model
+        returns for one example, one output after another. Masked positions are zero.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model.
+        ValueError: If an argument or the data is invalid, the model has no finite derivatives, or
+            the outputs differ in length from batch to batch.
+        MemoryError: If the kernel does not fit in `memory_budget`.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> ctk.neural_tangent_kernel(model, np.array([[1.0], [3.0]])).squeeze().tolist()
+        [[1.0, 3.0], [3.0, 9.0]]
+    """
     return connectivity_kernel(model, x1, x2, space="weights", **options)
 
 
 def _shape(linear: Linearisation, examples: Examples) -> tuple[int, int]:
+    """Returns the number of examples, and the number of output values for each."""
     sizes = {linear.output_size(batch.x) for batch in examples}
     if len(sizes) > 1:
         raise ValueError(
@@ -95,7 +146,7 @@ def _shape(linear: Linearisation, examples: Examples) -> tuple[int, int]:
 
 
 class _Rows:
-    """The rows of J, in blocks of at most `height`."""
+    """Computes the rows of J in blocks of at most `height` rows."""
 
     def __init__(
         self, linear: Linearisation, height: int, budget: float, batch_size: int | None
@@ -110,7 +161,10 @@ class _Rows:
         self._size = linear.batch_size_for("rows", budget, batch_size or 256)
 
     def groups(self, examples: Examples) -> list[tuple[slice, tuple[Batch, slice]]]:
-        """For each block, its rows in the kernel; and its examples and its rows among theirs."""
+        """Divides the rows into blocks, without computing them.
+
+        Each block is described as `(rows of the kernel, (batch, rows of the batch's Jacobian))`.
+        """
         found, start = [], 0
         outputs = self._linear.output_size(examples.probe.x)
         for batch in rebatch(examples, max(1, self._height // outputs)):
@@ -121,6 +175,7 @@ class _Rows:
         return found
 
     def block(self, group: tuple[Batch, slice]) -> Array:
+        """Computes one block of J, with shape (rows, P)."""
         batch, rows = group
         places, outputs = np.arange(rows.start, rows.stop), self._linear.output_size(batch.x)
         pieces = (

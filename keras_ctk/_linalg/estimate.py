@@ -14,12 +14,16 @@ class Estimate(Result):
     """A number and its standard error. `float(estimate)` is the number.
 
     Attributes:
-        value: The estimate.
-        stderr: Its standard error; 0 if it is exact.
+        value: The estimated number.
+        stderr: The standard error of `value`. It is 0 if the value is exact.
 
-    >>> import keras_ctk as ctk
-    >>> print(ctk.Estimate(2.5, 0.01))
-    2.5 ± 0.01
+    Example:
+        >>> import keras_ctk as ctk
+        >>> estimate = ctk.Estimate(2.5, 0.01)
+        >>> print(estimate)
+        2.5 ± 0.01
+        >>> float(estimate)
+        2.5
     """
 
     value: float
@@ -34,7 +38,13 @@ class Estimate(Result):
 
 @dataclass(frozen=True)
 class SumEstimate:
-    """An unbiased estimate of a sum, term by term, from `effort` units of work."""
+    """An unbiased estimate of a sum.
+
+    Attributes:
+        terms: The estimate of each term of the sum.
+        variance: The variance of the estimate of the whole sum.
+        effort: How much work went into the estimate, such as the number of examples measured.
+    """
 
     terms: Array
     variance: float
@@ -46,7 +56,11 @@ class SumEstimate:
 
 
 def mean_of(sums: Array, weights: Array, effort: float) -> SumEstimate:
-    """The mean over independent groups of draws, given each group's sums (n, terms) and weight."""
+    """Estimates a weighted mean from n independent groups of random draws.
+
+    `sums` holds each group's weighted sums with shape (n, terms), and `weights` holds each group's
+    total weight with shape (n,).
+    """
     count, total = len(weights), float(weights.sum())
     terms = sums.sum(0) / total
     deviations = sums.sum(1) - weights * terms.sum()
@@ -55,9 +69,10 @@ def mean_of(sums: Array, weights: Array, effort: float) -> SumEstimate:
 
 
 def sum_of(parts: Iterable[Array], effort: float) -> SumEstimate:
-    """The sum of fixed quantities, each measured independently. A part is (repeats, n, terms).
+    """Estimates the sum of fixed quantities, each of which was measured several times.
 
-    A single measurement is taken to be exact.
+    A part holds independent measurements of n quantities, with shape (repeats, n, terms). A
+    quantity that was measured only once is taken to be exact.
     """
     terms, variance = np.zeros(1), 0.0
     for repeats in parts:

@@ -1,4 +1,7 @@
-"""Keras metrics of intervals, sets and acceptance. A conformalized wrapper's are its own."""
+"""Keras metrics of prediction intervals, prediction sets and accepted examples.
+
+On a conformalized wrapper, they measure the conformal intervals and sets.
+"""
 
 from typing import Any
 
@@ -12,11 +15,14 @@ from keras_ctk._metrics.base import MeanScore, plain_options
 from keras_ctk._saving.file_format import serializable
 from keras_ctk._wrappers import metric_inputs
 
-# Of `confidence`, from many decisions that are each a guess to one error in e⁴⁰.
-_BINS, _LEAST, _MOST = 8192, -16.0, 40.0
+# AURC bins `confidence`, which is minus the log of an example's expected number of errors. The
+# range runs from e¹⁶ errors, for an example with very many labels, to a chance of error of e⁻⁴⁰.
+_BINS, _LOWEST, _HIGHEST = 8192, -16.0, 40.0
 
 
 class _OfRegion(MeanScore):
+    """A metric of a prediction region, which is an interval or a set of classes."""
+
     def __init__(self, coverage: float, name: str, dtype: Any, **options: Any) -> None:
         super().__init__(
             name, dtype, {"coverage": arguments.fraction("coverage", coverage), **options}
@@ -36,6 +42,8 @@ class _OfRegion(MeanScore):
 
 
 class _Coverage(_OfRegion):
+    """The share of labels that lie inside the prediction region."""
+
     def _weighted(self, given: Scored, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         covered = given.likelihood.covers(self._region(given, y_pred), given.y)
         weight = given.weight
@@ -47,9 +55,29 @@ class _Coverage(_OfRegion):
 
 @serializable
 class IntervalCoverage(_Coverage):
-    """For a regression wrapper: the share of labels inside `predict_interval(x, coverage)`.
+    """The share of labels that lie inside a regression wrapper's `predict_interval`.
 
-    With `joint=True`, the share of examples whose labels for this output are all inside.
+    Args:
+        coverage: The probability with which an interval should hold the label, between 0 and 1.
+        joint: Whether to use the joint intervals, and count the share of examples whose labels for
+            this output all lie inside them.
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+
+    Raises:
+        ValueError: If `coverage` is not between 0 and 1, or on an update if the model is not a
+            wrapper for regression.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> x, y = np.ones((6, 1)), np.array([0.0, 1.0, 2.0, 2.0, 3.0, 9.0])
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood="gaussian", noise_scale=1.0)
+        >>> _ = bayes.fit(x, y, verbose=0)
+        >>> bayes.compile(metrics=[ctk.metrics.IntervalCoverage(0.9)])
+        >>> bayes.evaluate(x[2:], y[2:], verbose=0, return_dict=True)["coverage"]
+        0.75
     """
 
     _for_classes = False
@@ -68,7 +96,30 @@ class IntervalCoverage(_Coverage):
 
 @serializable
 class IntervalWidth(_OfRegion):
-    """For a regression wrapper: the mean width of `predict_interval(x, coverage, joint=joint)`."""
+    """The mean width of a regression wrapper's `predict_interval`, in the labels' units.
+
+    Args:
+        coverage: The probability with which an interval should hold the label, between 0 and 1.
+        joint: Whether to measure the joint intervals, which hold all of an example's labels at
+            once.
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+
+    Raises:
+        ValueError: If `coverage` is not between 0 and 1, or on an update if the model is not a
+            wrapper for regression.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> x, y = np.ones((6, 1)), np.array([0.0, 1.0, 2.0, 2.0, 3.0, 9.0])
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood="gaussian", noise_scale=1.0)
+        >>> _ = bayes.fit(x, y, verbose=0)
+        >>> bayes.compile(metrics=[ctk.metrics.IntervalWidth(0.9)])
+        >>> round(bayes.evaluate(x, y, verbose=0, return_dict=True)["width"], 2)
+        3.54
+    """
 
     _for_classes = False
 
@@ -84,14 +135,28 @@ class IntervalWidth(_OfRegion):
 
 @serializable
 class SetCoverage(_Coverage):
-    """The share of labels inside `predict_set(x, coverage, by_class=by_class)`.
+    """The share of labels that lie inside a classifier's prediction sets.
 
-    For a plain classifier the set is the smallest with that probability, and `options` are those of
-    `NegativeLogLikelihood`.
+    A wrapper's sets are those of `predict_set`. For a plain Keras classifier, each set is the
+    smallest one whose probabilities add up to `coverage`.
 
-    >>> import keras_ctk as ctk
-    >>> float(ctk.metrics.SetCoverage(0.8)([1, 2], [[0.6, 0.3, 0.1]] * 2))
-    0.5
+    Args:
+        coverage: The probability with which a set should hold the label, between 0 and 1.
+        by_class: Whether to use the sets that have this coverage for each class. This needs a
+            conformalized wrapper.
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+        **options: For a plain classifier, `from_logits`, `multi_label` and `ignore_class`, as in
+            `NegativeLogLikelihood`.
+
+    Raises:
+        ValueError: If `coverage` is not between 0 and 1. On an update, if the model is not a
+            classifier, or `by_class` is set and the model is not a conformalized wrapper.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> float(ctk.metrics.SetCoverage(0.8)([1, 2], [[0.6, 0.3, 0.1]] * 2))
+        0.5
     """
 
     _for_classes = True
@@ -111,7 +176,28 @@ class SetCoverage(_Coverage):
 
 @serializable
 class SetSize(_OfRegion):
-    """The mean number of classes in that set. It takes the arguments of `SetCoverage`."""
+    """The mean number of classes in a classifier's prediction sets. Lower is better.
+
+    The sets are the ones that `SetCoverage` measures.
+
+    Args:
+        coverage: The probability with which a set should hold the label, between 0 and 1.
+        by_class: Whether to use the sets that have this coverage for each class. This needs a
+            conformalized wrapper.
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+        **options: For a plain classifier, `from_logits`, `multi_label` and `ignore_class`, as in
+            `NegativeLogLikelihood`.
+
+    Raises:
+        ValueError: If `coverage` is not between 0 and 1. On an update, if the model is not a
+            classifier, or `by_class` is set and the model is not a conformalized wrapper.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> float(ctk.metrics.SetSize(0.8)([1], [[0.6, 0.3, 0.1]]))
+        2.0
+    """
 
     _for_classes = True
 
@@ -133,9 +219,32 @@ class SetSize(_OfRegion):
 
 @serializable
 class SelectiveRisk(MeanScore):
-    """For a conformalized wrapper: the error rate among the examples of `accept(x, risk)`.
+    """The error rate among the examples that a conformalized wrapper's `accept` accepts.
 
-    It is NaN if none is accepted.
+    The result is NaN if no example is accepted.
+
+    Args:
+        risk: The error rate that the accepted examples may have, between 0 and 1.
+        delta: The probability that the guarantee on that error rate fails, between 0 and 1.
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+
+    Raises:
+        ValueError: If `risk` or `delta` is not between 0 and 1, or on an update if the model is not
+            a conformalized wrapper of a classifier.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> dense = keras.layers.Dense(1, "sigmoid", use_bias=False, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((1,)), dense])
+        >>> x, y = np.array([[-1.0], [1.0]]), np.array([0, 1])
+        >>> bayes = ctk.ConnectivityLaplace(model)
+        >>> _ = bayes.fit(x, y, verbose=0)
+        >>> held_out = np.linspace(-3, 3, 100)[:, None]
+        >>> _ = bayes.conformalize(held_out, held_out > 0, verbose=0)
+        >>> bayes.compile(metrics=[ctk.metrics.SelectiveRisk(0.1)])
+        >>> bayes.evaluate(2 * x, y, verbose=0, return_dict=True)["selective_risk"]
+        0.0
     """
 
     _for_classes = True
@@ -170,28 +279,48 @@ class SelectiveRisk(MeanScore):
 
 @serializable
 class AURC(MeanScore):
-    """The area under the risk-coverage curve. Lower is better.
+    """The area under a classifier's risk-coverage curve. Lower is better.
 
-    It is the error rate among the most confident examples, averaged over how many are taken.
-    Confidences are put in 8,192 bins. `options` are those of `NegativeLogLikelihood`.
+    It is the error rate among the k most confident examples, averaged over every k. To keep memory
+    fixed, the confidences are counted in 8,192 bins. Use it with a wrapper or with a plain Keras
+    classifier.
+
+    Args:
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+        **options: For a plain classifier, `from_logits`, `multi_label` and `ignore_class`, as in
+            `NegativeLogLikelihood`.
+
+    Raises:
+        ValueError: On an update, if the model is a wrapper for regression, or the labels' shape
+            does not match the predictions'.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> round(float(ctk.metrics.AURC()([0, 1], [[0.9, 0.1], [0.6, 0.4]])), 3)
+        0.25
     """
 
     _for_classes = True
 
     def __init__(self, *, name: str = "aurc", dtype: Any = None, **options: Any) -> None:
-        # The errors in each bin, and then the examples.
+        # The first half of the sums counts each bin's errors, and the second half its examples.
         super().__init__(name, dtype, plain_options(**options), 2 * _BINS)
 
     def _weighted(self, given: Scored, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         counted = tf.cast(given.weight > 0, tf.float64)
         sure = confidence([given.likelihood], [{"mask": counted} | given.parameters])
-        place = tf.clip_by_value((_MOST - sure) / (_MOST - _LEAST) * _BINS, 0, _BINS - 1)
+        place = tf.clip_by_value((_HIGHEST - sure) / (_HIGHEST - _LOWEST) * _BINS, 0, _BINS - 1)
         bins, wrong = tf.cast(place, tf.int32), tf.cast(any_wrong([given]), tf.float64)
         weight = tf.reduce_max(given.weight, [1, 2])
         return tf.stack([wrong, 0 * wrong + 1]), tf.stack([bins, bins + _BINS]), weight
 
     def _total(self) -> Tensor:
-        """A bin's errors are spread evenly over its examples. The weight counts each twice."""
+        """Sums the error rate over every k, taking a bin's errors as spread evenly within it.
+
+        The sum is doubled, because each example was added twice to the weight that it is divided
+        by.
+        """
         errors, counts = tf.split(self._sums.value, 2)
         before, errors_before = (tf.cumsum(each, exclusive=True) for each in (counts, errors))
         rate = tf.math.divide_no_nan(errors, counts)

@@ -14,17 +14,26 @@ from keras_ctk._saving.file_format import serializable
 
 @serializable
 class NegativeLogLikelihood(MeanScore):
-    """−log p(y | x) in nats: for each example, or for each token or pixel if it has several.
+    """The mean of −log p(y | x), in nats. Lower is better.
+
+    The mean is over examples, or over tokens or pixels if an example has several labels. Use it
+    with any wrapper, or with a plain Keras classifier. A wrapper supplies `from_logits`,
+    `multi_label` and `ignore_class` itself.
 
     Args:
         from_logits: For a plain classifier, whether its outputs are logits.
-        multi_label: For a plain classifier, whether each unit is a label of its own.
-        ignore_class: For a plain classifier, a label that does not count. A wrapper knows all
-            three by itself.
+        multi_label: For a plain classifier, whether each unit is a binary label of its own.
+        ignore_class: For a plain classifier, a class number whose labels are left out.
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
 
-    >>> import keras_ctk as ctk
-    >>> round(float(ctk.metrics.NegativeLogLikelihood()([0], [[0.5, 0.5]])), 3)
-    0.693
+    Raises:
+        ValueError: On an update, if the labels' shape does not match the predictions'.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> round(float(ctk.metrics.NegativeLogLikelihood()([0], [[0.5, 0.5]])), 3)
+        0.693
     """
 
     def __init__(
@@ -45,9 +54,26 @@ class NegativeLogLikelihood(MeanScore):
 
 @serializable
 class BrierScore(MeanScore):
-    """Σₖ(pₖ − yₖ)² over the classes, or (p − y)² for each binary label.
+    """The mean squared error of a classifier's probabilities. Lower is better.
 
-    It takes the arguments of `NegativeLogLikelihood`.
+    An example scores Σₖ(pₖ − yₖ)² over the classes, and a binary label scores (p − y)². Use it with
+    a wrapper or with a plain Keras classifier.
+
+    Args:
+        from_logits: For a plain classifier, whether its outputs are logits.
+        multi_label: For a plain classifier, whether each unit is a binary label of its own.
+        ignore_class: For a plain classifier, a class number whose labels are left out.
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+
+    Raises:
+        ValueError: On an update, if the model is a wrapper for regression, or the labels' shape
+            does not match the predictions'.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> float(ctk.metrics.BrierScore()([0], [[0.75, 0.25]]))
+        0.125
     """
 
     _for_classes = True
@@ -69,10 +95,29 @@ class BrierScore(MeanScore):
 
 @serializable
 class ExpectedCalibrationError(MeanScore):
-    """The mean gap between confidence in the likeliest class and accuracy, over equal bins.
+    """The mean gap between a classifier's confidence and its accuracy. Lower is better.
 
-    Chance alone makes it positive, so compare it only on data of one size. Besides `num_bins` it
-    takes the arguments of `NegativeLogLikelihood`.
+    Predictions are binned by the probability of their most likely class, and each bin's gap is
+    weighted by its size. Chance alone makes the result positive, so compare it only between data
+    sets of the same size. Use it with a wrapper or with a plain Keras classifier.
+
+    Args:
+        num_bins: The number of bins of confidence, which have equal width.
+        from_logits: For a plain classifier, whether its outputs are logits.
+        multi_label: For a plain classifier, whether each unit is a binary label of its own.
+        ignore_class: For a plain classifier, a class number whose labels are left out.
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+
+    Raises:
+        ValueError: If `num_bins` is not a positive integer. On an update, if the model is a wrapper
+            for regression, or the labels' shape does not match the predictions'.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> metric = ctk.metrics.ExpectedCalibrationError()
+        >>> float(metric([0, 1], [[0.75, 0.25], [0.75, 0.25]]))  # 75% confident and 50% right
+        0.25
     """
 
     _for_classes = True
@@ -104,7 +149,28 @@ class ExpectedCalibrationError(MeanScore):
 
 @serializable
 class CRPS(MeanScore):
-    """For a regression wrapper: the continuous ranked probability score, in the labels' units."""
+    """The continuous ranked probability score of a regression wrapper. Lower is better.
+
+    It extends the mean absolute error to predicted distributions, and has the labels' units.
+
+    Args:
+        name: The metric's name, which is its key in the logs.
+        dtype: The data type of the result.
+
+    Raises:
+        ValueError: On an update, if the model is not a wrapper for regression.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> x, y = np.ones((6, 1)), np.array([0.0, 1.0, 2.0, 2.0, 3.0, 9.0])
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood="gaussian", noise_scale=1.0)
+        >>> _ = bayes.fit(x, y, verbose=0)
+        >>> bayes.compile(metrics=[ctk.metrics.CRPS()])
+        >>> round(bayes.evaluate(x[2:4], y[2:4], verbose=0, return_dict=True)["crps"], 3)
+        0.252
+    """
 
     _for_classes = False
 

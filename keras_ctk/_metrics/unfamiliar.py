@@ -22,18 +22,38 @@ def unfamiliar_auroc(
     score: Literal["entropy", "mutual_information", "variance"] = "entropy",
     batch_size: int | None = None,
 ) -> float:
-    """The chance that an unfamiliar input scores higher than a familiar one. Ties count half.
+    """Measures how well a model's uncertainty separates unfamiliar inputs from familiar ones.
 
-    0.5 is guessing. With several outputs or positions, their scores are added up.
+    The result is the area under the ROC curve: the probability that an unfamiliar input scores
+    higher than a familiar one, with ties counted as half. If the model has several outputs or
+    positions, an example's scores are added up.
 
     Args:
-        model: A fitted wrapper or a `Mixture`; for `"entropy"`, also a plain classifier that gives
-            probabilities.
-        familiar: Inputs like the training data, and not part of it.
+        model: A fitted wrapper or a `Mixture`. With `score="entropy"`, it may also be a plain Keras
+            classifier that returns probabilities.
+        familiar: Inputs like the training data and not part of it, in any form that `predict`
+            takes.
         unfamiliar: Inputs of another kind.
-        score: The predictive distribution's `"entropy"`; its epistemic part, the
-            `"mutual_information"`; or the paper's `"variance"` of the outputs.
-        batch_size: The most examples to compute on at once.
+        score: `"entropy"` is the entropy of the predictive distribution, and `"mutual_information"`
+            is its epistemic part. `"variance"` is the posterior variance of the outputs, as in the
+            paper.
+        batch_size: The largest number of examples to compute on at once.
+
+    Returns:
+        A float from 0 to 1. Guessing gives 0.5, and perfect separation gives 1.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model.
+        RuntimeError: If the wrapper is not fitted.
+        ValueError: If `score` is unknown or the model does not offer it, or a plain model's outputs
+            are not probabilities.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Softmax()])
+        >>> familiar, unfamiliar = np.array([[5.0, 0.0]]), np.array([[0.1, 0.0]])
+        >>> ctk.metrics.unfamiliar_auroc(model, familiar, unfamiliar)
+        1.0
     """
     arguments.keras_model(model)
     arguments.one_of("score", score, ("entropy", "mutual_information", "variance"))
@@ -73,6 +93,7 @@ def _posterior_scores(model: Any, x: Any, score: str, batch_size: int | None) ->
 
 
 def _entropy(p: Array) -> Array:
+    """Returns each unit's term of the entropy. Units that do not sum to 1 are binary labels."""
     if not np.all((p >= 0) & (p <= 1)):
         raise ValueError("The model's outputs are not probabilities. End it with their activation.")
     exclusive = p.ndim > 1 and p.shape[-1] > 1 and np.allclose(p.sum(-1), 1, atol=0.02)

@@ -24,20 +24,34 @@ def units(
     seed: int = 0,
     x: Any = None,
 ) -> keras.Model:
-    """A copy in which each hidden unit is multiplied by a factor that its readers divide out.
+    """Copies a model, and rescales its hidden units without changing its function.
 
-    Only ReLU-like activations let a factor through, and channels that are added share one.
+    Each unit's incoming weights are multiplied by a factor, and its outgoing weights are divided by
+    the same factor. This works only for units with a ReLU, a leaky ReLU or no activation. Channels
+    that are added together, as in a residual block, share one factor.
 
     Args:
-        model: A `Sequential` or functional model of dense or convolutional layers.
-        factor: One for all units, or a range to draw each unit's from, evenly in the logarithm.
-        seed: For those draws.
-        x: Inputs to check the copy on. The default is random ones.
+        model: A built `Sequential` or functional model of dense or convolutional layers.
+        factor: One positive factor for all units, or a range `(low, high)` from which each unit's
+            factor is drawn log-uniformly.
+        seed: Seeds the draws of the factors.
+        x: Inputs on which to check that the copy computes the same function. By default, random
+            inputs are used.
 
-    >>> import keras, keras_ctk as ctk
-    >>> stack = keras.layers.Dense(1, "relu", kernel_initializer="ones"), keras.layers.Dense(1)
-    >>> ctk.rescale.units(keras.Sequential([keras.Input((1,)), *stack]), 2.0).get_weights()[0]
-    array([[2.]], dtype=float32)
+    Returns:
+        A new `keras.Model` with the same outputs. `model` is left unchanged.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model.
+        ValueError: If `factor` is not positive, the model is subclassed or has nothing to rescale,
+            or the copy's outputs differ from the model's.
+
+    Example:
+        >>> import keras, keras_ctk as ctk
+        >>> hidden = keras.layers.Dense(1, "relu", kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((1,)), hidden, keras.layers.Dense(1)])
+        >>> ctk.rescale.units(model, 2.0).get_weights()[0].tolist()
+        [[2.0]]
     """
     ends = factor if isinstance(factor, tuple | list) else (factor, factor)
     low, high = np.log([arguments.positive("factor", end) for end in ends])
@@ -57,10 +71,33 @@ def units(
 
 
 def before_normalization(model: keras.Model, factor: float, *, x: Any = None) -> keras.Model:
-    """A copy in which the weights that feed batch normalisation are multiplied by `factor`.
+    """Copies a model, and multiplies the weights that feed batch normalisation by `factor`.
 
-    Weight decay does the same, slowly. The moving mean, the moving variance and `epsilon` follow,
-    so the function is the same at inference and in training. The arguments are those of `units`.
+    Weight decay shrinks these weights in the same way during training. The moving mean, the moving
+    variance and `epsilon` are rescaled to match, so the copy computes the same function both at
+    inference and in training.
+
+    Args:
+        model: A built `Sequential` or functional model in which dense or convolutional layers feed
+            a `BatchNormalization` over the last axis.
+        factor: The positive number by which to multiply the weights.
+        x: Inputs on which to check that the copy computes the same function. By default, random
+            inputs are used.
+
+    Returns:
+        A new `keras.Model` with the same outputs. `model` is left unchanged.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model.
+        ValueError: If `factor` is not positive, the model is subclassed or has nothing to rescale,
+            or the copy's outputs differ from the model's.
+
+    Example:
+        >>> import keras, keras_ctk as ctk
+        >>> dense = keras.layers.Dense(1, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((1,)), dense, keras.layers.BatchNormalization()])
+        >>> ctk.rescale.before_normalization(model, 0.5).get_weights()[0].tolist()
+        [[0.5]]
     """
     arguments.positive("factor", factor)
     copy = _copy(model)
@@ -94,6 +131,7 @@ def _copy(model: keras.Model) -> keras.Model:
 
 
 def _multiply(channels: Channels, factors: Array) -> None:
+    """Rescales the variables in place, given one factor for each group of channels."""
     factors[channels.groups[0]] = 1.0
     for variable, axis, ids, power in channels.uses:
         moved = np.moveaxis(variable.numpy(), axis, -1) * factors[channels.groups[ids]] ** power
@@ -101,6 +139,7 @@ def _multiply(channels: Channels, factors: Array) -> None:
 
 
 def _checked(model: keras.Model, copy: keras.Model, x: Any) -> keras.Model:
+    """Returns `copy`, after checking that it gives the same outputs as `model`."""
     if x is None:
         rng = np.random.default_rng(0)
         made = [_random_input(tensor, rng) for tensor in model.inputs]

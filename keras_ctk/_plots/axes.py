@@ -7,6 +7,7 @@ if TYPE_CHECKING:
 
 
 def axes_for(ax: "Axes | None") -> "Axes":
+    """Returns `ax` after checking its type, or the axes of a new figure if it is None."""
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:

@@ -13,14 +13,36 @@ if TYPE_CHECKING:
 
 
 def bound_terms(bound: Bound, *, ax: "Axes | None" = None) -> "Axes":
-    """A bound split into what it pays for, above the network's own holdout bound.
+    """Plots a PAC-Bayes bound as a bar split into its terms, above the network's holdout bound.
 
-    Each part is what that term adds to those on its left. "Few examples" is the price of chance,
-    even with a KL of zero; the last two are the KL's parts.
+    Each segment is what one term adds to the terms on its left. "Few examples" is what the limited
+    number of examples adds even if the KL divergence is zero. The last two segments come from the
+    two parts of the KL divergence.
 
     Args:
-        bound: What `pac_bayes_bound` returned.
-        ax: The axes to draw on.
+        bound: The result of `pac_bayes_bound`.
+        ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
+
+    Returns:
+        The `Axes` that was drawn on.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        TypeError: If `bound` is not a `Bound`.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import keras_ctk as ctk
+        >>> bound = ctk.Bound(  # As `pac_bayes_bound` would return it.
+        ...     bound=0.04, certified=False, delta=0.1, empirical_error=0.01, perturbation_kl=4.0,
+        ...     sharpness_kl=6.0, kl_stderr=0.0, num_examples=10_000, num_draws=0, grid_size=1,
+        ...     prior_scale=0.1, network_error=0.01, holdout_bound=0.012, guess_error=0.9,
+        ...     posterior=None,
+        ... )
+        >>> ax = ctk.plots.bound_terms(bound)
+        >>> ax.get_legend_handles_labels()[1]
+        ['held-out error', 'few examples', 'moving the mean', 'sharpness']
+        >>> plt.close(ax.figure)
     """
     check_type("bound", bound, Bound, "the result of `pac_bayes_bound`")
     error, ax = bound.network_error, axes_for(ax)

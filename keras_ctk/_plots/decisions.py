@@ -23,9 +23,34 @@ def risk_coverage(
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The error rate among the most confident answers, against the share of answers taken.
+    """Plots the error rate among the most confident predictions, against the share accepted.
 
-    Answers that tie are taken together. The arguments are those of `reliability`.
+    Predictions with equal confidence are accepted together.
+
+    Args:
+        probabilities: What a classifier's or a wrapper's `predict` returned for one output, with
+            shape `(N, ..., K)`.
+        y: The labels, as class numbers of shape `(N, ...)`, or shaped like the probabilities.
+        multi_label: Whether each unit is a binary label of its own.
+        ignore_class: A class number whose labels are left out.
+        label: The curve's name in the legend. Without it, no legend is drawn.
+        ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
+
+    Returns:
+        The `Axes` that was drawn on.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        ValueError: If these are not the probabilities of one output, the labels do not match them,
+            or every label is ignored.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import keras_ctk as ctk
+        >>> ax = ctk.plots.risk_coverage([[0.9, 0.1], [0.6, 0.4]], [0, 1])
+        >>> ax.lines[0].get_xydata().tolist()
+        [[0.5, 0.0], [1.0, 0.5]]
+        >>> plt.close(ax.figure)
     """
     confidence, right = answers_of(probabilities, y, multi_label, ignore_class)
     _, groups, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
@@ -45,15 +70,39 @@ def coverage(
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """How often intervals or sets hold the label, against the coverage that was asked for.
+    """Plots how often intervals or sets hold the label, against the coverage that was asked for.
+
+    A curve under the diagonal means that the intervals or sets are too small.
 
     Args:
-        bayes: A fitted wrapper, conformalized or not.
-        x: Examples that it has not seen, in any form that `fit` takes.
-        y: Their labels.
-        levels: The coverages to ask for. They share one pass.
-        label: For a legend, when several curves share the axes.
-        ax: The axes to draw on.
+        bayes: A fitted `ConnectivityLaplace` or `LinearizedLaplace`, conformalized or not.
+        x: Inputs that the wrapper has not seen, in any form that `fit` takes.
+        y: Labels. Leave them out if `x` yields `(x, y)` pairs.
+        levels: The coverages to ask for, each between 0 and 1. One pass over the data serves all.
+        label: The curve's name in the legend. Without it, no legend is drawn.
+        ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
+
+    Returns:
+        The `Axes` that was drawn on.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        TypeError: If `bayes` is not one of those wrappers.
+        RuntimeError: If `bayes` is not fitted.
+        ValueError: If there are no labels, or a level is out of range.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> x, y = np.ones((6, 1)), np.array([0.0, 1.0, 2.0, 2.0, 3.0, 9.0])
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood="gaussian", noise_scale=1.0)
+        >>> _ = bayes.fit(x, y, verbose=0)
+        >>> ax = ctk.plots.coverage(bayes, x[2:], y[2:], levels=[0.5, 0.9])
+        >>> ax.lines[-1].get_xydata().tolist()
+        [[0.5, 0.5], [0.9, 0.75]]
+        >>> plt.close(ax.figure)
     """
     check_type("bayes", bayes, Wrapper, "a fitted `ConnectivityLaplace`")
     found, ax = bayes._coverages(x, y, sorted(levels)), axes_for(ax)

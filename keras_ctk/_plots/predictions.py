@@ -27,18 +27,41 @@ def intervals(
     output: int | str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A regression's predictive mean, in the interval of `predict_interval`.
+    """Plots a regression's predictive mean, inside the band that `predict_interval` gives.
 
     Args:
         bayes: A fitted `ConnectivityLaplace` or `LinearizedLaplace`.
-        x: The inputs.
-        y: Their labels for the output shown, to draw as points.
-        coverage: The interval's probability.
-        along: A number for each example to plot it at. By default that is the input, if it is one
-            number, and otherwise the rank of the prediction.
-        column: Which number of the output to show, if it has several.
-        output: Which of the model's outputs, by position or key, if it has several.
-        ax: The axes to draw on.
+        x: Inputs, in any form that `predict` takes. With `y` or `along`, they must be arrays.
+        y: The labels of the output that is shown. If given, they are drawn as points.
+        coverage: The probability with which an interval should hold the label, between 0 and 1.
+        along: Each example's position on the horizontal axis, with shape `(N,)`. By default this is
+            the input if that is a single number, and otherwise the rank of the prediction.
+        column: Which value of the output to show, if it has several for each example.
+        output: Which of the model's outputs to show, by position or key, if it has several.
+        ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
+
+    Returns:
+        The `Axes` that was drawn on.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        TypeError: If `bayes` is not one of those wrappers.
+        RuntimeError: If `bayes` is not fitted.
+        ValueError: If the output is not a regression, `column` or `output` is needed or out of
+            range, or `y` or `along` does not match `x`.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> x, y = np.ones((6, 1)), np.array([0.0, 1.0, 2.0, 2.0, 3.0, 9.0])
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood="gaussian", noise_scale=1.0)
+        >>> _ = bayes.fit(x, y, verbose=0)
+        >>> ax = ctk.plots.intervals(bayes, np.linspace(-3, 3, 6)[:, None], coverage=0.9)
+        >>> ax.get_legend_handles_labels()[1]
+        ['predictive mean', '90% interval']
+        >>> plt.close(ax.figure)
     """
     check_type("bayes", bayes, Wrapper, "a fitted `ConnectivityLaplace`")
     arrays = all(hasattr(leaf, "__array__") or np.isscalar(leaf) for leaf in keras.tree.flatten(x))
@@ -87,19 +110,37 @@ def reliability(
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Accuracy against confidence in the likeliest class. Under the diagonal is overconfident.
+    """Plots a reliability diagram: accuracy against confidence in the most likely class.
 
-    The bins are those of `metrics.ExpectedCalibrationError`. Each has a bar of one standard error,
-    as its accuracy would vary if the confidence were right.
+    A curve under the diagonal means that the classifier is overconfident. The bins are those of
+    `metrics.ExpectedCalibrationError`. Each bin's error bar is the standard error that its accuracy
+    would have if the confidence were right.
 
     Args:
-        probabilities: What a classifier's or a wrapper's `predict` returned.
-        y: The labels, as class numbers or shaped like the probabilities.
-        num_bins: How many equal bins of confidence.
-        multi_label: Whether each unit is a label of its own.
-        ignore_class: A label that does not count.
-        label: For a legend, when several curves share the axes.
-        ax: The axes to draw on.
+        probabilities: What a classifier's or a wrapper's `predict` returned for one output, with
+            shape `(N, ..., K)`.
+        y: The labels, as class numbers of shape `(N, ...)`, or shaped like the probabilities.
+        num_bins: The number of bins of confidence, which have equal width.
+        multi_label: Whether each unit is a binary label of its own.
+        ignore_class: A class number whose labels are left out.
+        label: The curve's name in the legend. Without it, no legend is drawn.
+        ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
+
+    Returns:
+        The `Axes` that was drawn on.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        ValueError: If these are not the probabilities of one output, the labels do not match them,
+            or every label is ignored.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import keras_ctk as ctk
+        >>> ax = ctk.plots.reliability([[0.75, 0.25], [0.75, 0.25]], [0, 1])
+        >>> ax.lines[-1].get_xydata().tolist()
+        [[0.75, 0.5]]
+        >>> plt.close(ax.figure)
     """
     confidence, right = answers_of(probabilities, y, multi_label, ignore_class)
     bins = np.minimum(confidence * arguments.whole("num_bins", num_bins), num_bins - 1).astype(int)
@@ -131,7 +172,7 @@ def _per_example(name: str, values: Any, count: int, width: int) -> Array:
 def answers_of(
     probabilities: Any, y: Any, multi_label: bool, ignore_class: int | None
 ) -> tuple[Array, Array]:
-    """The confidence in each answer that has a label, and whether it is right."""
+    """Returns two flat arrays: each labelled prediction's confidence, and whether it is right."""
     if isinstance(probabilities, list | tuple) and any(np.ndim(row) > 1 for row in probabilities):
         raise ValueError("These look like several outputs. Pass one of them, with its labels.")
     if ignore_class is not None and not isinstance(ignore_class, int | np.integer):

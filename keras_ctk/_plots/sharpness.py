@@ -18,13 +18,29 @@ if TYPE_CHECKING:
 def sharpness_curve(
     history: Any, name: str = "cs", *, label: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """Sharpness after each epoch, in a band of two standard errors.
+    """Plots the sharpness after each epoch, in a band of two standard errors on each side.
 
     Args:
-        history: What `fit` returned, or its `history` dict.
-        name: The key that the callback logged.
-        label: For a legend, when several curves share the axes.
-        ax: The axes to draw on.
+        history: The `History` that `fit` returned, or its `history` dict.
+        name: The key under which the callback logged the sharpness.
+        label: The curve's name in the legend. Without it, no legend is drawn.
+        ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
+
+    Returns:
+        The `Axes` that was drawn on.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        TypeError: If `history` is neither a `History` nor a dict.
+        ValueError: If the history lacks the key `name`, or the key of its standard error.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import keras_ctk as ctk
+        >>> ax = ctk.plots.sharpness_curve({"cs": [4.0, 3.0], "cs_stderr": [0.1, 0.1]})
+        >>> ax.lines[0].get_xydata().tolist()
+        [[1.0, 4.0], [2.0, 3.0]]
+        >>> plt.close(ax.figure)
     """
     logs = history.history if isinstance(history, keras.callbacks.History) else history
     check_type("history", logs, Mapping, "the result of `fit`")
@@ -44,12 +60,29 @@ def sharpness_curve(
 
 
 def sharpness_by_layer(sharpness: Sharpness, *, most: int = 20, ax: "Axes | None" = None) -> "Axes":
-    """A bar for each layer's part of the sharpness, in the model's order.
+    """Plots a bar for each layer's part of the sharpness, in the order of the model's layers.
 
     Args:
-        sharpness: What `connectivity_sharpness` returned.
-        most: How many of the sharpest layers to show. The others share one bar.
-        ax: The axes to draw on.
+        sharpness: The result of `connectivity_sharpness`.
+        most: How many of the sharpest layers get their own bar. The others are summed in one bar.
+        ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
+
+    Returns:
+        The `Axes` that was drawn on.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        TypeError: If `sharpness` is not a `Sharpness`.
+        ValueError: If `most` is not a positive integer.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import keras_ctk as ctk
+        >>> sharpness = ctk.Sharpness(5.0, 0.0, 100, {"hidden": 3.0, "head": 2.0}, "exact")
+        >>> ax = ctk.plots.sharpness_by_layer(sharpness)
+        >>> [label.get_text() for label in ax.get_yticklabels()]
+        ['hidden', 'head']
+        >>> plt.close(ax.figure)
     """
     check_type("sharpness", sharpness, Sharpness, "the result of `connectivity_sharpness`")
     parts = sharpness.by_layer
@@ -67,13 +100,33 @@ def sharpness_by_layer(sharpness: Sharpness, *, most: int = 20, ax: "Axes | None
 def spectral_density(
     spectrum: Spectrum, *, width: float = 0.15, label: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """The share of a kernel's eigenvalues per decade, with a tick at each of the largest.
+    """Plots the density of a kernel's eigenvalues, with a tick at each of the largest.
+
+    Both axes are logarithmic. The density is the share of all the eigenvalues per decade.
 
     Args:
-        spectrum: What `kernel_spectrum` returned.
-        width: How many decades to smooth over.
-        label: For a legend, when several curves share the axes.
-        ax: The axes to draw on.
+        spectrum: The result of `kernel_spectrum`.
+        width: The standard deviation of the Gaussian smoothing, in decades.
+        label: The curve's name in the legend. Without it, no legend is drawn.
+        ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
+
+    Returns:
+        The `Axes` that was drawn on.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        TypeError: If `spectrum` is not a `Spectrum`.
+        ValueError: If the kernel has no positive eigenvalue, or `width` is not positive.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import numpy as np, keras_ctk as ctk
+        >>> values = np.array([9.0, 4.0])
+        >>> spectrum = ctk.Spectrum(values, ctk.Estimate(13.0, 0.0), 2, values, np.ones(2))
+        >>> ax = ctk.plots.spectral_density(spectrum)
+        >>> ax.get_xlabel(), ax.get_xscale()
+        ('eigenvalue', 'log')
+        >>> plt.close(ax.figure)
     """
     check_type("spectrum", spectrum, Spectrum, "the result of `kernel_spectrum`")
     if not len(spectrum.nodes):

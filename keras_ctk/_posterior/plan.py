@@ -25,18 +25,28 @@ _LEAST_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Plan(Result):
-    """What `plan` returns. It prints as a table of all the methods.
+    """The result of a wrapper's `plan`: which method `fit` will use, and what it will cost.
 
-    The figures are estimates for a first fit, with its tracing. A solver's are the roughest, since
-    its number of passes is a guess.
+    It prints as a table of all the methods. The figures are estimates for a first fit on this
+    machine, including the time for tracing. They are least accurate for the methods that use an
+    iterative solver, whose number of passes is not known in advance.
 
     Attributes:
-        method: The method that `fit` will use.
-        passes: Over the training data.
-        seconds: For `fit`, with its checks and its tuning.
-        memory: How many bytes the process will grow by, at the peak of `fit`.
-        seconds_per_prediction: For one example among many.
-        others: The plans of the other methods, by name.
+        method: The name of the method that `fit` will use.
+        passes: The number of passes over the training data.
+        seconds: The time that `fit` will take, including its checks and its tuning.
+        memory: How many bytes the process will have grown by at the peak of `fit`.
+        seconds_per_prediction: The time for each example when many are predicted together.
+        others: A dict from the name of each other method to its `Plan`.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood="gaussian")
+        >>> plan = bayes.plan(np.ones((6, 1)), np.arange(6.0))
+        >>> plan.method, plan.others["rto"].method
+        ('exact', 'rto')
     """
 
     method: str

@@ -26,31 +26,46 @@ PER_OUTPUT = (
 
 @dataclass(frozen=True)
 class Report(Result):
-    """How a posterior was fitted. With several outputs, a field for each follows their structure.
+    """Describes how a posterior was fitted. A wrapper's `report` returns it.
+
+    If the model has several outputs, a field that is given for each output has the same structure
+    as the outputs, such as a list or a dict.
 
     Attributes:
-        method: The method that was used; never "auto". A `Mixture` has "mixture", and no scales.
+        method: The method that was used, after "auto" has been resolved. For a `Mixture` it is
+            "mixture", and the scales are None because each member has its own.
         likelihood: The likelihood's name, for each output.
-        prior_scale: α.
-        noise_scale: σ for each output, and after tuning for each of its columns; None where the
-            likelihood has none. It is the root mean square over whatever else σ varies with.
-        temperature: What each output's logits are divided by.
-        class_bias: What is then added to them: one number for each class, or 0.
-        spread: A factor on the posterior's standard deviations, from tuning finished samples.
+        prior_scale: α, the standard deviation of the prior.
+        noise_scale: The noise scale σ for each output, and after tuning for each of its columns. If
+            σ varies, this is its root mean square. It is None if the likelihood has no σ.
+        temperature: The number by which each output's logits are divided.
+        class_bias: What is added to the logits after that: one number for each class, or 0.
+        spread: The factor by which tuning multiplied the posterior's standard deviations, where the
+            samples had already been drawn.
         num_weights: P, the number of weights that are uncertain.
-        passes: How many times the data was computed on, set-up included.
-        residual: The relative error that the solver left in the outputs; 0 if there was no solve.
+        passes: The number of passes that computed on the data, including the set-up.
+        residual: The relative error that the solver left in the outputs, or 0 if none was used.
         converged: Whether `residual` is within `rtol`.
         sampling_error: The relative error that `num_samples` leaves in a standard deviation.
         xla: Whether the Jacobian products were compiled with XLA.
         stored_inputs: How many training inputs the posterior holds, and `save` writes to its file.
         num_conformal: How many examples `conformalize` has kept the scores of, or 0.
-        noise: "constant" or "varying" with the input, for each output that has a σ.
+        noise: For each output that has a σ, whether it is "constant" or "varying" with the input.
         noise_shape: The degrees of freedom of Student's t, or the r of a negative binomial count,
-            whose variance is μ + μ²/r; otherwise None.
+            whose variance is μ + μ²/r. It is None for other likelihoods.
         stored_features: How many validation examples `familiarity` holds the last hidden features
             of. `save` writes them to its file, and so does `export` if it serves `familiarity`.
-        tuned: Whether `fit` had validation data; None for a file that does not say.
+        tuned: Whether `fit` had validation data. It is None if a loaded file does not record that.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> x, y = np.ones((6, 1)), np.array([0.0, 1.0, 2.0, 2.0, 3.0, 9.0])
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood="gaussian", noise_scale=1.0)
+        >>> _ = bayes.fit(x, y, verbose=0)
+        >>> bayes.report.method, bayes.report.num_weights, bayes.report.tuned
+        ('exact', 1, False)
     """
 
     method: str

@@ -21,14 +21,23 @@ from keras_ctk._sharpness.rounds import Rounds
 
 @dataclass(frozen=True)
 class Sharpness(Estimate):
-    """What `connectivity_sharpness` returns.
+    """The result of `connectivity_sharpness`. `float(sharpness)` is its value.
 
     Attributes:
-        value: The mean over the examples of ‖Jᵢ‖².
-        stderr: Its standard error, over the probes and any subsampling of the examples.
+        value: The mean of ‖Jᵢ‖² over the examples.
+        stderr: The standard error of `value`, from the random probes and any sampling of examples.
         num_examples: N, the number of examples in the data, or the sum of their weights.
-        by_layer: Each layer's part of `value`, by the layer's name.
-        estimator: The estimator that was used.
+        by_layer: A dict from each layer's name to its part of `value`. Layers that share a name
+            have the keys `"name:0"`, `"name:1"` and so on.
+        estimator: The name of the estimator that was used.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.array([[2.0]])])
+        >>> sharpness = ctk.connectivity_sharpness(model, np.ones((3, 1)), estimator="exact")
+        >>> sharpness.value, sharpness.total, list(sharpness.by_layer.values())
+        (4.0, 12.0, [4.0])
     """
 
     _derived = ("total",)
@@ -45,7 +54,7 @@ class Sharpness(Estimate):
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments that the function and the callback share, checked."""
+    """The validated arguments that `connectivity_sharpness` and `CSCallback` share."""
 
     estimator: EstimatorName
     rtol: float
@@ -69,9 +78,9 @@ class Options:
     def prepare(
         self, model: keras.Model, x: Nest, largest: int = 0
     ) -> tuple[Linearisation, Estimator]:
-        """Linearise and check the model on a few inputs, and choose the estimator.
+        """Linearises the model, checks it on the few inputs `x`, and chooses the estimator.
 
-        `largest` is the most numbers in an example to come.
+        `largest` is the size, in numbers, of the largest example that will be measured.
         """
         linear = linearise(model, x, self.subset, self.outputs, self.space, self.jit_compile)
         linear = linear.for_inputs_of(largest)
@@ -94,35 +103,48 @@ def connectivity_sharpness(
     jit_compile: JitCompile = "auto",
     memory_budget: float = arguments.DEFAULT_MEMORY_BUDGET,
 ) -> Sharpness:
-    """How much the outputs move when each weight is perturbed in proportion to its size.
+    """Measures how much the outputs move when each weight is perturbed in proportion to its size.
 
-    This is the mean over the examples of ‖Jᵢ‖², where J = ∂f/∂θ·diag(θ): the trace of the
-    Connectivity Tangent Kernel over N (Kim et al., section 2.5). It does not change when the
+    This is the mean of ‖Jᵢ‖² over the examples, where J = ∂f/∂θ·diag(θ). It equals the trace of the
+    Connectivity Tangent Kernel divided by N (Kim et al., section 2.5). It does not change when the
     weights are rescaled in a way that keeps the function. Masked positions do not count.
 
     Args:
-        model: A built Keras model. It is read in inference mode and left unchanged.
+        model: A built Keras model. It is run in inference mode and left unchanged.
         x: Inputs, in any form that `keras.Model.fit` takes. A dataset's labels are ignored.
-        estimator: `"per_example"`, `"forward"`, `"reverse"` or `"exact"`. `"auto"` is
-            `"per_example"`, or `"forward"` if the model cannot be vectorised.
-        rtol: Stop once the standard error is under this fraction of the value.
-        subset: Which variables count: None for all trainable ones, `"last_layer"`, a list of
-            layers or variables, or a predicate on a variable.
-        outputs: `"logits"` or `"auto"` reads the model before its final softmax or sigmoid,
-            `"raw"` as it is.
-        space: `"weights"` leaves out diag(θ), which gives the trace of the neural tangent kernel.
-        sample_weight: How many times each example counts.
-        batch_size: The most examples to compute on at once.
+        estimator: `"per_example"` gives each example its own random probe. `"forward"` and
+            `"reverse"` use one probe for each small batch. `"exact"` takes a gradient for every
+            output of every example. `"auto"` is `"per_example"`, or `"forward"` if the model cannot
+            be vectorised.
+        rtol: The estimate is refined until its standard error is under this fraction of its value.
+        subset: Which variables count: None for all trainable ones, `"last_layer"`, a list of layers
+            or variables, or a predicate on a variable.
+        outputs: `"logits"` or `"auto"` reads the model before its final softmax or sigmoid, and
+            `"raw"` reads it as it is.
+        space: `"connectivity"` uses J = ∂f/∂θ·diag(θ). `"weights"` uses J = ∂f/∂θ, which gives the
+            neural tangent kernel.
+        sample_weight: How many times each example counts, with shape `(N,)`.
+        batch_size: The largest number of examples to compute on at once.
         steps: How many batches to read from data that is endless or can be read only once.
-        seed: The same seed and order of data give the same result.
-        jit_compile: True for XLA or an error, False for a plain graph, or `"auto"`.
-        memory_budget: In bytes. It bounds the batch size.
+        seed: Seeds the random probes. The same seed and order of data give the same result.
+        jit_compile: True requires XLA, False uses a plain graph, and `"auto"` uses XLA where it
+            works and saves time.
+        memory_budget: How many bytes the computation's own arrays may take. The batch size is
+            lowered to fit it.
 
-    >>> import keras, numpy as np, keras_ctk as ctk
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    >>> model.set_weights([np.array([[1.0], [2.0]]), np.array([3.0])])
-    >>> print(ctk.connectivity_sharpness(model, np.ones((4, 2)), estimator="exact"))
-    14 ± 0
+    Returns:
+        A `Sharpness`, with the value, its standard error and each layer's part.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model.
+        ValueError: If an argument or the data is invalid, or the model has no finite derivatives.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        >>> model.set_weights([np.array([[1.0], [2.0]]), np.array([3.0])])
+        >>> print(ctk.connectivity_sharpness(model, np.ones((4, 2)), estimator="exact"))
+        14 ± 0
     """
     options = Options(
         estimator, rtol, subset, outputs, space, batch_size, seed, jit_compile, memory_budget
@@ -144,6 +166,7 @@ def connectivity_sharpness(
 
 
 def _by_layer(linear: Linearisation, terms: list[float]) -> dict[str, float]:
+    """Sums the variables' terms for each layer, keyed by the layer's name."""
     owners = linear.structure.pure.owners()
     layers = [owners[i] for i in linear.network.indices]
     namesakes: dict[str, list[keras.Layer]] = defaultdict(list)

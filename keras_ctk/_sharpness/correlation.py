@@ -15,13 +15,23 @@ from keras_ctk._base.types import Array
 
 @dataclass(frozen=True)
 class Correlations(Result):
-    """What `correlate` returns. It prints as the paper's Table 2.
+    """The result of `correlate`. It prints as a table with one row for each measure.
 
     Attributes:
-        values: For each measure, a dict from "tau", each hyperparameter's name, "psi" and "cmi"
-            to that statistic. One that the table leaves undefined is NaN.
-        intervals: The same with 95% intervals as `(low, high)`; empty without resampling.
-        num_runs: For each measure, how many runs have both it and a gap.
+        values: For each measure, a dict of its statistics. `"tau"` is Kendall's τ over all pairs of
+            runs. Each hyperparameter's name gives τ over the pairs that differ only in it, and
+            `"psi"` is the mean of those. `"cmi"` is the normalised conditional mutual information.
+            A statistic that the runs leave undefined is NaN.
+        intervals: The 95% interval `(low, high)` of each statistic, under the same keys. It is
+            empty if `num_resamples` was 0.
+        num_runs: For each measure, the number of runs that have both that measure and a gap.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> runs = {"width": [1, 2, 3], "cs": [1.0, 2.0, 3.0], "gap": [0.1, 0.2, 0.3]}
+        >>> correlations = ctk.sharpness.correlate(runs, ["width"])
+        >>> correlations.values["cs"]["psi"], correlations.num_runs
+        (1.0, {'cs': 3})
     """
 
     values: dict[str, dict[str, float]]
@@ -48,23 +58,36 @@ def correlate(
     num_resamples: int = 0,
     seed: int = 0,
 ) -> Correlations:
-    """Kendall's τ, its granulated form Ψ, and the conditional mutual information with the gap.
+    """Scores how well each measure ranks training runs by their generalisation gap.
 
-    A pair of runs that ties in the measure or in the gap counts as 0. A run whose measure or gap
-    is NaN is left out for that measure. The grid may have holes, and repeats.
+    The statistics are those of Jiang et al. (2020): Kendall's τ, its granulated form Ψ, and the
+    conditional mutual information with the gap. A pair of runs that ties in the measure or in the
+    gap counts as 0. A run whose measure or gap is NaN is left out for that measure. The grid of
+    hyperparameters may have missing and repeated settings.
 
     Args:
-        runs: A table: a data frame, a dict of columns, or a list with a dict for each run.
+        runs: A table with one row for each run: a data frame, a dict of columns, or a list of
+            dicts.
         hyperparameters: The names of the columns that were varied.
-        measures: The names of the columns to judge. The default is all the others.
-        gap: The name of the column of test error minus training error.
-        num_resamples: How many times to reweight the runs at random, for intervals.
-        seed: For those weights.
+        measures: The names of the columns to score. By default, all the remaining columns.
+        gap: The name of the column that holds the test error minus the training error.
+        num_resamples: How many times to reweight the runs at random, to get bootstrap intervals.
+            With 0 there are no intervals.
+        seed: Seeds the random weights.
 
-    >>> import keras_ctk as ctk
-    >>> runs = {"width": [1, 2, 3], "cs": [1.0, 3.0, 2.0], "gap": [0.1, 0.2, 0.3]}
-    >>> round(ctk.sharpness.correlate(runs, ["width"]).values["cs"]["tau"], 3)
-    0.333
+    Returns:
+        A `Correlations`, with the statistics of each measure.
+
+    Raises:
+        TypeError: If `runs` is not a table.
+        ValueError: If a column is missing, the columns differ in length, a measure is not numeric,
+            there is no hyperparameter or no measure, or all the gaps are equal.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> runs = {"width": [1, 2, 3], "cs": [1.0, 3.0, 2.0], "gap": [0.1, 0.2, 0.3]}
+        >>> round(ctk.sharpness.correlate(runs, ["width"]).values["cs"]["tau"], 3)
+        0.333
     """
     arguments.whole("num_resamples", num_resamples, minimum=0)
     names = [hyperparameters] if isinstance(hyperparameters, str) else list(hyperparameters)
@@ -110,6 +133,7 @@ class _Pairs:
         self._settings, self._same = settings, settings[first] == settings[second]
 
     def statistics(self, run_weights: Array) -> list[float]:
+        """Returns τ, the granulated τ of each hyperparameter, Ψ and the mutual information."""
         weights = run_weights[self._first] * run_weights[self._second]
         agree, count = weights * self._signs[0] * self._signs[1], self._same.shape[1]
         granulated = []
@@ -127,11 +151,16 @@ class _Pairs:
         ]
 
     def _sharing(self, columns: Sequence[int]) -> tuple[Array, Array]:
-        """Which pairs agree in these hyperparameters, and a number for their values."""
+        """Returns which pairs agree in these hyperparameters, and each pair's group.
+
+        A group is a number that identifies the values of those hyperparameters in the first run.
+        """
         groups = _codes([tuple(row) for row in self._settings[:, list(columns)]])
         return self._same[:, list(columns)].all(1), groups[self._first]
 
     def _informations(self, weights: Array) -> Iterator[float]:
+        """Yields the normalised mutual information given each set of up to two hyperparameters."""
+
         def entropy(counts: Array) -> float:
             return float(scipy.special.entr(counts).sum())
 
@@ -153,6 +182,7 @@ def _ratio(top: float, bottom: float) -> float:
 
 
 def _codes(column: Sequence[Any]) -> Array:
+    """Numbers the distinct values of a column from 0, and returns each entry's number."""
     seen: dict[Any, int] = {}
     # NaN differs from itself, and a list cannot be a key.
     keys = (

@@ -15,13 +15,13 @@ from keras_ctk._sharpness.estimators import SharedProbe
 from keras_ctk._sharpness.loss import LossLandscape
 from keras_ctk._sharpness.rounds import Rounds
 
-# The Hessian's trace can be near zero, where no effort reaches a relative error.
-_MOST_EXAMPLES = 100_000
-_DENSE = 20
+# The Hessian's trace can be near zero, where no amount of work reaches a small relative error.
+_MAX_VISITS = 100_000
+_MAX_DENSE_SIZE = 20
 
 
 def empirical_fisher(curvature: Curvature, along_weights: bool) -> Estimate:
-    """tr F, or θᵀFθ, exactly."""
+    """Computes the trace of the empirical Fisher matrix F, or θᵀFθ if `along_weights` is set."""
     linear = curvature.linear
 
     def step(feed: Feed, point: Point, noise: Tensor, theta: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def empirical_fisher(curvature: Curvature, along_weights: bool) -> Estimate:
 
 
 def hessian_trace(curvature: Curvature, rtol: float) -> Estimate:
-    """Hutchinson's estimate, with a probe for each small batch."""
+    """Estimates the trace by Hutchinson's method, with one random probe for each small batch."""
     linear, settings, landscape = curvature.linear, curvature.settings, LossLandscape(curvature)
 
     def step(feed: Feed, point: Point) -> Tensor:
@@ -54,7 +54,7 @@ def hessian_trace(curvature: Curvature, rtol: float) -> Estimate:
         landscape.step(step, "vjp", key="hessian trace"), size, curvature.labeller
     )
     rounds = Rounds(
-        estimator, curvature.examples, rtol=rtol, seed=settings.seed, most=_MOST_EXAMPLES
+        estimator, curvature.examples, rtol=rtol, seed=settings.seed, max_visits=_MAX_VISITS
     )
     estimate = rounds(linear.point)
     check_finite(estimate.value)
@@ -62,7 +62,11 @@ def hessian_trace(curvature: Curvature, rtol: float) -> Estimate:
 
 
 def hessian_top_eigenvalue(curvature: Curvature, rtol: float, max_iterations: int) -> Estimate:
-    """By the Lanczos method. The error is the residual's norm, which bounds the distance."""
+    """Finds the largest eigenvalue by the Lanczos method, or directly if the Hessian is tiny.
+
+    The reported error is the norm of the residual Hv − λv. An eigenvalue lies within that distance
+    of the result.
+    """
     landscape, size = LossLandscape(curvature), curvature.linear.size
 
     def product(vector: Array) -> Array:
@@ -71,7 +75,7 @@ def hessian_top_eigenvalue(curvature: Curvature, rtol: float, max_iterations: in
         return image
 
     start = seeds.generator(curvature.settings.seed, "hessian").standard_normal(size)
-    if size <= _DENSE:
+    if size <= _MAX_DENSE_SIZE:
         values, vectors = np.linalg.eigh(np.stack(list(map(product, np.eye(size)))))
     elif not product(start).any():
         return Estimate(0.0, 0.0)

@@ -1,7 +1,7 @@
-"""Four unbiased measurements of Σ wᵢ‖Jᵢ‖² over a batch, split by variable.
+"""Four unbiased estimators of Σ wᵢ‖Jᵢ‖² over a batch, with one term for each variable.
 
-Each yields independent units: one for each example where examples have their own probes, and one
-for the whole batch where they share a probe.
+Standard errors are computed from independent units. A unit is one example if each example has its
+own random probe, and a whole batch if the examples share a probe.
 """
 
 import itertools
@@ -28,16 +28,16 @@ NAMES = ("auto", "per_example", "forward", "reverse", "exact")
 _SHARED_BATCH = 16
 # No more than the smallest round, so that a later round compiles no new shape.
 _BATCH = 256
-# Enough to keep several replicas busy. It is the same for one, so that the probes are too.
+# Enough to keep several replicas busy. One replica uses the same number, so the probes match.
 _BATCHES_AT_ONCE = 16
 
 
 class Estimator:
-    """One of the measurements, compiled.
+    """One of the four estimators, compiled for a linearised model.
 
     Attributes:
-        name: Which one; never "auto".
-        unit: How many examples make an independent unit.
+        name: The estimator's name, after "auto" has been resolved.
+        unit: The number of examples in one independent unit.
     """
 
     def __init__(
@@ -63,7 +63,11 @@ class Estimator:
     def measure(
         self, point: Point, batches: Iterable[Batch], repeats: int, rng: np.random.Generator
     ) -> Iterator[tuple[Array, Array]]:
-        """For each batch, the units as (repeats, units, variables), and their weights."""
+        """Measures every example `repeats` times, with new probes each time.
+
+        For each batch, it yields the units' weighted sums with shape (repeats, units, variables),
+        and the units' total weights with shape (units,).
+        """
         weighted = (Batch(batch.x, weight=row_weights(batch)) for batch in batches)
         for batch in rebatch(weighted, _BATCHES_AT_ONCE * self._size):
             units = np.stack([self._once(point, batch, rng) for _ in range(repeats)])
@@ -71,6 +75,7 @@ class Estimator:
             yield units.astype(np.float64), np.add.reduceat(batch.weight, starts)
 
     def _once(self, point: Point, batch: Batch, rng: np.random.Generator) -> Array:
+        """Measures a batch once, and returns the sums with shape (units, variables)."""
         if self.unit > 1:
             shared = run(self._step, [batch], self._size, point, rng=rng)
             return np.stack([terms.numpy() for _, terms in shared])
@@ -85,7 +90,7 @@ class Estimator:
 
 
 class SharedProbe:
-    """The same interface for any step that measures a labelled batch with one random probe."""
+    """Gives the interface of `Estimator` to a step that uses one probe for a labelled batch."""
 
     name = "shared probe"
 
@@ -103,6 +108,7 @@ class SharedProbe:
 
 
 def _masked_signs(linear: Linearisation, feed: Feed, point: Point) -> list[Tensor]:
+    """Draws random signs shaped like the outputs, with zeros at masked positions."""
     forward = linear.forward(point, feed.x)
     signs = seeds.signs_like(list(map(tf.shape, forward.outputs)), feed.seed, linear.dtype)
     return [
@@ -121,26 +127,29 @@ def _by_variable(linear: Linearisation, vector: Tensor) -> Tensor:
 
 
 def _per_example(linear: Linearisation, feed: Feed, point: Point) -> Tensor:
-    """‖Jᵢᵀuᵢ‖², with a Rademacher probe for each example."""
+    """Computes ‖Jᵢᵀuᵢ‖², with a Rademacher probe uᵢ for each example."""
     return linear.norms(point, feed.x, _masked_signs(linear, feed, point))
 
 
 def _exact(linear: Linearisation, feed: Feed, point: Point) -> Tensor:
-    """The squared norm of one row of Jᵢ."""
+    """Computes the squared norm of one row of each Jᵢ. `feed.extra` holds the rows' indices."""
     forward = linear.forward(point, feed.x)
     units = unit_cotangents(feed.extra, forward.outputs)
     return linear.norms(point, feed.x, list(map(tf.multiply, units, forward.masks)))
 
 
 def _reverse(linear: Linearisation, feed: Feed, point: Point) -> Tensor:
-    """‖Jᵀu‖²: the paper's Algorithm 2, with unit probes and a sum, as in its text."""
+    """Computes ‖Jᵀu‖², as in the paper's Algorithm 2.
+
+    It follows the paper's text, where the probes have unit variance and the terms are summed.
+    """
     root = tf.sqrt(_weights(linear, feed))
     probes = [(root * sign)[None] for sign in _masked_signs(linear, feed, point)]
     return _by_variable(linear, tf.square(linear.vjp(point, feed.x, probes)[0]))
 
 
 def _forward(linear: Linearisation, feed: Feed, point: Point) -> Tensor:
-    """‖Jv‖². It equals vᵀ(JᵀJv), and that sum splits it by variable."""
+    """Computes ‖Jv‖² as vᵀ(JᵀJv), because that inner product can be split by variable."""
     [probe] = seeds.signs_like([[1, linear.size]], feed.seed, linear.dtype)
     masks, weights = linear.forward(point, feed.x).masks, _weights(linear, feed)
     images = zip(linear.jvp(point, feed.x, probe), masks, strict=True)

@@ -18,10 +18,12 @@ from keras_ctk._likelihoods.scores import hard, wrong_share
 
 
 class LossLandscape:
-    """Takes steps from the trained weights, as (P,). The model is never touched.
+    """Evaluates the loss and the error rate at θ + step, without changing the model.
+
+    A step is a flat vector of shape (P,).
 
     Attributes:
-        weights: θ.
+        weights: The trained weights θ, with shape (P,).
     """
 
     def __init__(self, curvature: Curvature) -> None:
@@ -31,20 +33,22 @@ class LossLandscape:
         self.weights: Array = self._network.flatten(chosen).numpy()
 
     def error(self, step: Array) -> float:
+        """Returns the error rate at θ + step."""
         wrong, count = self.curvature.sum(self._error_step, self._tensor(step))
         return float(wrong / count)
 
     def slope(self, step: Array) -> tuple[float, Array, float]:
-        """The loss, its gradient, and for a classifier the error rate."""
+        """Returns the mean loss at θ + step, its gradient, and the error rate (0 in regression)."""
         loss, gradient, wrong, count = self.curvature.sum(self._slope_step, self._tensor(step))
         error = float(wrong) / (float(count) or 1)
         return float(loss) / self._count, gradient.numpy() / self._count, error
 
     def hessian_product(self, vector: Array) -> Array:
+        """Multiplies a vector by the Hessian of the mean loss at θ, in one pass over the data."""
         return self.curvature.sum(self._hessian_step, self._tensor(vector)).numpy() / self._count
 
     def batch_hessian_product(self, feed: Feed, point: Point, vector: Tensor) -> Tensor:
-        """Inside a step: the product with the Hessian of the batch's summed loss."""
+        """Multiplies a vector by the Hessian of one batch's summed loss, in a traced function."""
         step = tf.zeros_like(vector)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(step)
@@ -52,7 +56,10 @@ class LossLandscape:
         return tape.gradient(along, step, unconnected_gradients="zero")
 
     def step(self, function: Callable[..., Nest], *uses: str, key: str) -> Step:
-        """As `Curvature.step`, for a function that has σ built in."""
+        """Compiles `function` with `Curvature.step`.
+
+        The function reads the noise scale σ as a constant, so σ is added to its cache key.
+        """
         return self.curvature.step(function, *uses, key=(key, *self.curvature.settings.noise))
 
     def _tensor(self, vector: Array) -> Tensor:
@@ -92,7 +99,7 @@ class LossLandscape:
 
 
 def _errors(terms: list[Term]) -> tuple[Tensor, Tensor]:
-    """The weight of the wrong decisions and of all of them, over the outputs that classify."""
+    """Returns the total weight of the wrong predictions, and of all, over classifier outputs."""
     wrong = count = tf.zeros([], tf.float64)
     for likelihood, f, y, weight in terms:
         if likelihood.classifies:

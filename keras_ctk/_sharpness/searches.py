@@ -20,10 +20,13 @@ class CannotSearch(ValueError):
 
 
 def adaptive(landscape: LossLandscape, radius: float, steps: int) -> Estimate:
-    """By projected gradient ascent. The error is what the last half of the steps still gained."""
+    """Finds the largest rise of the loss within `radius`, by projected gradient ascent.
+
+    The reported error is how much the second half of the steps added to the result.
+    """
     size = np.abs(landscape.weights).astype(np.float64)
     base, gradient, _ = landscape.slope(0 * size)
-    # At an exact minimum the gradient shows no way.
+    # At an exact minimum the gradient is zero, so noise is added to the first direction.
     noise = seeds.generator(landscape.curvature.settings.seed, "ascent").standard_normal(len(size))
     change, losses = radius * _unit(_unit(size * gradient) + 0.1 * _unit(noise * (size > 0))), []
     for _ in range(steps):
@@ -44,7 +47,7 @@ def measure(
     effort: int,
     rtol: float,
 ) -> Estimate:
-    """One of the four measures of Jiang et al., with the arguments of `_largest_scale`."""
+    """Computes one of the four measures of Jiang et al. See `_largest_scale` for the arguments."""
     scale = _largest_scale(landscape, worst_case, relative, threshold, effort, rtol)
     value, theta = scale.value**-2, landscape.weights.astype(np.float64)
     if not relative:
@@ -60,12 +63,15 @@ def _largest_scale(
     effort: int,
     rtol: float,
 ) -> Estimate:
-    """s, the largest scale of a perturbation at which the error stays under the threshold.
+    """Finds the largest scale s of a perturbation that keeps the error rate under `threshold`.
 
     Args:
-        worst_case: Whether the perturbation is the worst in a box, or else Gaussian noise.
-        relative: Whether a weight's scale is √(s²θ² + 1e-6), or else s.
-        effort: The steps of gradient ascent, or the draws of noise.
+        landscape: The error rate as a function of the weights.
+        worst_case: True searches for the worst perturbation in a box. False draws Gaussian noise.
+        relative: True gives a weight θ the scale √(s²θ² + 1e-6). False gives every weight s.
+        threshold: The error rate to stay under.
+        effort: The number of steps of gradient ascent, or of draws of noise.
+        rtol: The relative resolution of 1/s².
     """
     theta = landscape.weights.astype(np.float64)
     if not any(likelihood.classifies for likelihood in landscape.curvature.likelihoods):
@@ -101,6 +107,7 @@ def _largest_scale(
 
 
 def _bisect(under: Callable[[float], bool], start: float, width: float) -> tuple[float, float]:
+    """Returns an interval, at most `width` wide, in which `under` turns from True to False."""
     rising, edge = under(start), start
     while under(following := edge + (1.4 if rising else -1.4)) == rising:
         edge = following
@@ -120,7 +127,10 @@ def _bisect(under: Callable[[float], bool], start: float, width: float) -> tuple
 
 
 def _noisy_errors(landscape: LossLandscape, scale: Array, draws: int, _: float) -> list[float]:
-    """The same draws at every scale, so that the search sees one curve."""
+    """Returns the error rate under each draw of Gaussian noise.
+
+    The same draws are used at every scale, so that the search follows one fixed curve.
+    """
     rng = seeds.generator(landscape.curvature.settings.seed, "noise")
     return [landscape.error(scale * rng.standard_normal(len(scale))) for _ in range(draws)]
 
@@ -128,7 +138,10 @@ def _noisy_errors(landscape: LossLandscape, scale: Array, draws: int, _: float) 
 def _worst_error(
     landscape: LossLandscape, scale: Array, steps: int, threshold: float
 ) -> list[float]:
-    """By ascent on the loss with signed gradients, until the threshold is passed."""
+    """Returns the highest error rate that signed gradient ascent on the loss finds in the box.
+
+    The ascent stops early once the error rate is above the threshold.
+    """
     change, worst = 0 * scale, 0.0
     for step in range(steps + 1):
         _, gradient, error = landscape.slope(scale * change)

@@ -28,26 +28,34 @@ class _Untracked:
 
 @serializable
 class Connectivity(internals.HidingLayer):
-    """Holds a layer's weights θ fixed, and trains their relative changes c with the ordinary `fit`.
+    """Holds a layer's weights θ fixed, and trains their relative changes c with ordinary `fit`.
 
-    It works on a snapshot of the layer's variables, which stay as they are. Masks and `training`
-    are passed on. A final softmax or sigmoid is applied after the linearisation.
+    It works on a copy of the layer's variables, so the layer itself is never changed. Masks and
+    `training` are passed on, and the outputs have the layer's shapes. A final softmax or sigmoid is
+    applied after the linearisation.
 
     Args:
         layer: A layer or a whole model. Each of its trainable weights gets a c, which starts at 0.
-        linearize: True gives f + J·diag(θ)·c, the paper's equation 3. False gives the layer itself
-            at θ + θ⊙c.
-        prior_scale: α. With `num_examples`, N, it adds ‖c‖²/(2α²N) to the loss: the prior, if the
-            loss is the mean negative log-likelihood of an example.
-        num_examples: N.
+        linearize: True computes f + ∂f/∂θ·diag(θ)·c, the paper's equation 3. False computes the
+            layer itself at the weights θ + θ⊙c.
+        prior_scale: α, the standard deviation of a Gaussian prior on c. It adds ‖c‖²/(2α²N) to the
+            loss, which is that prior's term if the loss is the mean negative log-likelihood.
+        num_examples: N, the number of training examples. Pass it together with `prior_scale`.
+        **kwargs: The arguments of `keras.Layer`, such as `name` and `dtype`.
 
-    >>> import keras, numpy as np, keras_ctk as ctk
-    >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
-    >>> model = keras.Sequential([keras.Input((1,)), ctk.layers.Connectivity(dense)])
-    >>> model.compile(keras.optimizers.SGD(0.5), "mse")
-    >>> _ = model.fit(np.ones((1, 1)), np.full(1, 3.0), verbose=0)
-    >>> model.layers[0].merge().get_weights()[0].item(), dense.get_weights()[0].item()
-    (3.0, 1.0)
+    Raises:
+        TypeError: If `layer` is not a Keras 3 layer or model.
+        ValueError: If only one of `prior_scale` and `num_examples` is given, or either is not
+            positive. When it is built, if `layer` has no trainable weights.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        >>> model = keras.Sequential([keras.Input((1,)), ctk.layers.Connectivity(dense)])
+        >>> model.compile(keras.optimizers.SGD(0.5), "mse")
+        >>> _ = model.fit(np.ones((1, 1)), np.full(1, 3.0), verbose=0)
+        >>> model(np.ones((1, 1))).numpy().item(), dense(np.ones((1, 1))).numpy().item()
+        (3.0, 1.0)
     """
 
     def __init__(
@@ -136,9 +144,25 @@ class Connectivity(internals.HidingLayer):
         return self._untracked.layer.compute_output_spec(inputs)
 
     def merge(self) -> keras.Layer:
-        """An ordinary copy of the layer with the weights θ + θ⊙c.
+        """Makes an ordinary copy of the wrapped layer, with the weights θ + θ⊙c.
 
-        It is this layer's function with `linearize=False`, and otherwise only to first order in c.
+        With `linearize=False`, the copy computes the same function as this layer. With
+        `linearize=True`, they agree to first order in c.
+
+        Returns:
+            A new layer or model of the same class as the wrapped one.
+
+        Raises:
+            ValueError: If this layer has not been built yet.
+
+        Example:
+            >>> import keras, keras_ctk as ctk
+            >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+            >>> layer = ctk.layers.Connectivity(dense)
+            >>> layer.build((None, 1))
+            >>> _ = layer.trainable_weights[0].assign([[0.5]])
+            >>> layer.merge().get_weights()[0].tolist()
+            [[1.5]]
         """
         layer, chosen = self._untracked.layer, self._untracked.chosen
         if chosen is None or not self.built:
@@ -189,5 +213,5 @@ class Connectivity(internals.HidingLayer):
 
 
 def _variables(layer: keras.Layer) -> list[keras.Variable]:
-    """The weights, and then the seeds."""
+    """Returns the layer's weights, followed by its other variables, such as dropout's seeds."""
     return list({id(each): each for each in (*layer.weights, *layer.variables)}.values())

@@ -26,19 +26,26 @@ _UNNAMED = "make_distribution"
 
 @dataclass(frozen=True)
 class Custom:
-    """A `likelihood` from a function that turns the model's outputs into a TFP distribution.
+    """A `likelihood` defined by a function from the model's outputs to a TFP distribution.
 
-    The curvature is the distribution's Fisher information in the outputs, and a prediction averages
-    the distribution over the posterior of the outputs.
+    The curvature is the distribution's Fisher information with respect to the outputs. A prediction
+    averages the distribution over the posterior of the outputs. The output's last axis may have at
+    most 64 units. Intervals and quantiles need a distribution that has a `cdf`.
 
     Args:
-        make_distribution: Takes a batch of outputs, and gives the distribution of their labels. It
-            must treat each position alone, as slicing with `outputs[..., :1]` does. A file holds
-            only its name, so to load one, register it with
-            `keras.saving.register_keras_serializable` or pass it in `custom_objects`.
+        make_distribution: A function that takes a batch of outputs and returns the distribution of
+            their labels. It must treat each position separately, as slicing with `outputs[..., :1]`
+            does. A saved file holds only the function's name. To load one, register the function
+            with `keras.saving.register_keras_serializable`, or pass it in `custom_objects`.
 
-    >>> import keras_ctk as ctk, tensorflow_probability as tfp
-    >>> likelihood = ctk.likelihoods.Custom(lambda out: tfp.distributions.Laplace(out, 0.3))
+    Raises:
+        TypeError: If `make_distribution` is not callable.
+
+    Example:
+        >>> import keras, keras_ctk as ctk, tensorflow_probability as tfp
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        >>> likelihood = ctk.likelihoods.Custom(lambda out: tfp.distributions.Laplace(out, 0.3))
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood=likelihood)
     """
 
     make_distribution: Callable[[Tensor], Any]

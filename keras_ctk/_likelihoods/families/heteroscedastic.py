@@ -26,23 +26,30 @@ _LINKS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Heteroscedastic:
-    """A `likelihood` for an output whose last axis holds K means and K numbers for their noise.
+    """A Gaussian `likelihood` for a model that predicts both a mean and its noise.
 
-    The network is linearised in the mean m and in s = log v, where v is the noise's variance. The
-    curvature is the Fisher matrix diag(1/v, ½), since the Hessian is indefinite. A prediction has
-    variance Var(m) + exp(s), with s at its mean. `function_distribution` is over the K means and
-    then the K values of s.
+    The output's last axis holds K means and K numbers that give their noise. The network is
+    linearised in the mean m and in s = log v, where v is the noise's variance. The curvature is the
+    Fisher matrix diag(1/v, ½), because the Hessian is indefinite. A prediction has the variance
+    Var(m) + exp(s), with s at its mean. `function_distribution` is over the K means followed by the
+    K values of s.
 
     Args:
-        layout: `"concatenated"` if the means come first, or `"interleaved"` if each mean is
+        layout: `"concatenated"` if all the means come first, or `"interleaved"` if each mean is
             followed by its noise.
-        link: How a number r gives the noise: `"log_variance"`, `"log_stddev"`,
-            `"softplus_variance"`, `"softplus_stddev"`; or `"variance"` or `"stddev"` if the model
-            has made it positive already.
-        floor: What the training loss added to that variance or standard deviation.
+        link: What the model's number for the noise is. `"log_variance"` and `"log_stddev"` go
+            through an exponential, and `"softplus_variance"` and `"softplus_stddev"` through a
+            softplus. Use `"variance"` or `"stddev"` if the model already makes it positive.
+        floor: The constant that the training loss added to that variance or standard deviation.
 
-    >>> import keras_ctk as ctk
-    >>> likelihood = ctk.likelihoods.Heteroscedastic(layout="concatenated", link="log_variance")
+    Raises:
+        ValueError: If `layout` or `link` is unknown, or `floor` is negative.
+
+    Example:
+        >>> import keras, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+        >>> likelihood = ctk.likelihoods.Heteroscedastic(layout="concatenated", link="log_variance")
+        >>> bayes = ctk.ConnectivityLaplace(model, likelihood=likelihood)
     """
 
     layout: Literal["concatenated", "interleaved"]
