@@ -26,7 +26,6 @@ def train(name, weight_decay):
     )
     optimizer = keras.optimizers.AdamW(0.002, weight_decay=weight_decay)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-    # CSCallback comes first, so that TensorBoard sees what it logs.
     callbacks = [ctk.CSCallback(), keras.callbacks.TensorBoard(f"logs/{name}")]
     history = model.fit(x, y, 64, epochs, verbose=0, callbacks=callbacks, validation_data=test)
     return model, history

@@ -10,7 +10,7 @@ import numpy as np
 from keras_ctk._base import arguments, seeds
 from keras_ctk._base.types import Array, Nest
 from keras_ctk._callbacks.capture_batches import on_next_train_step
-from keras_ctk._callbacks.final_weights import after_other_callbacks
+from keras_ctk._callbacks.ordering import after_other_callbacks
 from keras_ctk._data.arrays import as_batch
 from keras_ctk._data.batch import Reservoir, rebatch
 from keras_ctk._data.for_keras import evaluation_data
@@ -29,24 +29,42 @@ class _Candidate(NamedTuple):
 class AveragingCallback(keras.callbacks.Callback):
     """Ends training with the average of several epochs' weights that has the least validation loss.
 
-    It tries stretches of consecutive epochs, each with batch normalisation's statistics recomputed,
-    and every single epoch. So the result is never worse on `validation_data` than the best epoch.
+    It tries every single epoch, and averages of consecutive epochs with batch normalisation's
+    statistics recomputed. So the result is never worse on `validation_data` than the best epoch.
     Training itself is unchanged, and an interrupted run keeps its last weights. Its choice replaces
     that of `restore_best_weights`, and checkpoints do not hold it: save the model after `fit`.
 
     Args:
-        validation_data: Held-out examples, in the form of `fit`'s argument.
+        validation_data: Held-out examples with labels, in any form that `fit` takes them.
         max_copies: How many copies of the trainable weights to keep for averaging, in host memory.
-            The best epoch takes one more, and the search at the end three.
+            The best epoch takes one more copy, and the search at the end takes three.
         max_examples: How many training inputs to keep for batch normalisation, if there is any.
-        batch_size: For the validation loss and the statistics.
-        steps: How many batches of `validation_data` to read.
-        seed: For the sample of training inputs.
+        batch_size: The batch size for the validation loss and for recomputing the statistics.
+        steps: How many batches to read, if `validation_data` is endless or can be read only once.
+        seed: Seeds the sample of training inputs.
 
     Attributes:
         epochs: After `fit`, the epochs that were averaged, numbered as in `History.epoch`. It is
             empty if an optimizer's own average was best.
         loss: The validation loss of the weights that `fit` returns.
+
+    Raises:
+        ValueError: From `fit`, if `validation_data` holds NaN or does not fit the model, or if
+            the model's `test_step` returns no `"loss"`.
+
+    Example:
+        The learning rate here is so large that the weight jumps between 0 and 2, around the best
+        value of 1.
+
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        >>> model = keras.Sequential([keras.Input((1,)), dense])
+        >>> model.compile(keras.optimizers.SGD(1.0), "mse")
+        >>> x = np.ones((4, 1))
+        >>> averaging = ctk.AveragingCallback((x, x))
+        >>> history = model.fit(x, x, epochs=2, verbose=0, callbacks=[averaging])
+        >>> averaging.epochs, averaging.loss
+        ([0, 1], 0.0)
     """
 
     def __init__(
@@ -92,8 +110,9 @@ class AveragingCallback(keras.callbacks.Callback):
         statistics = Statistics(model)
         # The sample is in the order of training, which may be sorted.
         pool = sorted(self._inputs.batches(), key=lambda batch: batch.layout)
-        whole = (b.take(self._rng.permutation(b.size)) for b in rebatch(pool, self._max_examples))
-        batches = list(rebatch(whole, self._batch_size))
+        joined = rebatch(pool, self._max_examples)
+        shuffled = (batch.take(self._rng.permutation(batch.size)) for batch in joined)
+        batches = list(rebatch(shuffled, self._batch_size))
 
         def loss(block: Block) -> float:
             _assign(model.trainable_weights, block.mean)
@@ -120,7 +139,7 @@ class AveragingCallback(keras.callbacks.Callback):
         self._inputs.offer(batch, 1 - self._rng.random(batch.size))
 
     def _consider(self, epochs: list[int]) -> float:
-        """The validation loss of the present weights, which are kept if it is the least so far."""
+        """Returns the present weights' validation loss, and keeps them if it is the least yet."""
         model = self.model
         # A model that samples when it is evaluated would change the draws of its training.
         state = _values(model.non_trainable_variables)

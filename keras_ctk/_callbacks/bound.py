@@ -4,9 +4,14 @@ import inspect
 import math
 from typing import Any
 
+import keras
+
 from keras_ctk._bounds.independence import warn_if_repeated
 from keras_ctk._bounds.result import Bound
+from keras_ctk._callbacks.capture_batches import on_next_train_step
 from keras_ctk._callbacks.final_weights import LoggingCallback
+from keras_ctk._callbacks.ordering import running_callbacks
+from keras_ctk._callbacks.training_overlap import TrainingOverlap
 from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.suitability import weights_are_finite
@@ -14,22 +19,46 @@ from keras_ctk._wrappers.pac_bayes import Bounder, pac_bayes_bound
 
 
 class BoundCallback(LoggingCallback):
-    """Logs a certificate after every epoch, and the network's holdout bound beside it.
+    """Logs two bounds on a classifier's true error after every epoch.
 
-    The t-th look spends δ/(t(t + 1)), counted across `fit` calls. So with probability 1 − δ the
-    certificates hold all at once, as do the holdout bounds, and a checkpoint may be chosen by
-    either. Weights that have gone to NaN are logged as NaN.
+    `"bound"` is the PAC-Bayes certificate of `pac_bayes_bound`, which is about one draw from a
+    posterior. `"bound_holdout"` is the holdout bound of the network itself. Every other callback
+    can read them, in any order of the list. Weights that have gone to NaN are logged as NaN.
+
+    The t-th measurement spends δ/(t(t + 1)), counted across `fit` calls. So with probability
+    1 − δ all the certificates hold at once, as do all the holdout bounds, and `ModelCheckpoint`
+    or `EarlyStopping` may choose an epoch by either, with `mode="min"`.
 
     Args:
-        data: Held-out examples, in the form of `validation_data`. They must not steer training.
-        delta: δ.
-        name: The keys are `name` and `name + "_holdout"`.
-        steps: How many batches of `data` to read.
-        **options: Those of `pac_bayes_bound` that shape the posterior and the computation.
+        data: Held-out examples with labels, in any form that `validation_data` takes. They must
+            not steer training. The callback warns if it finds them among the training inputs.
+        delta: δ, the probability that any of the logged certificates fails.
+        name: The keys in the logs are `name` and `name + "_holdout"`.
+        steps: How many batches to read, if `data` is endless or can be read only once.
+        **options: The arguments of `pac_bayes_bound` that shape the posterior and the
+            computation, such as `prior_scale`, `subset` and `batch_size`.
 
     Attributes:
-        result: The latest `Bound`; None if there is none, or if earlier weights were restored.
-        looks: t so far. Set it when a run resumes in a new process.
+        result: The latest `Bound`. It is None before the first epoch ends, and after the weights
+            of an earlier epoch were restored.
+        looks: t, the number of measurements so far. It is never less than the number of epochs
+            done, so a run that resumes in a new process goes on counting.
+
+    Raises:
+        TypeError: If an option is unknown.
+        ValueError: From `fit`, before it trains, if the model is not a classifier with one
+            output, or if a `ReduceLROnPlateau` monitors one of the bounds.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, "sigmoid")])
+        >>> model.set_weights([np.array([[9.0]]), np.array([0.01])])
+        >>> model.compile("sgd", "binary_crossentropy")
+        >>> x = np.linspace(-1, 1, 200)[:, None]
+        >>> callback = ctk.BoundCallback((x[::2], x[::2] > 0), prior_scale=0.1, jit_compile=False)
+        >>> history = model.fit(x[1::2], x[1::2] > 0, verbose=0, callbacks=[callback]).history
+        >>> round(history["bound_holdout"][0], 2)
+        0.03
     """
 
     def __init__(
@@ -53,6 +82,7 @@ class BoundCallback(LoggingCallback):
         self.looks = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
+        self._refuse_steering()
         super().on_train_begin(logs)
         if self._examples is None:
             reading = expected_inputs(self.model), self._steps, self._bounder.batch_size
@@ -61,13 +91,29 @@ class BoundCallback(LoggingCallback):
                 warn_if_repeated(self._examples)
         if self.model.built and weights_are_finite(self.model):
             self._bounder.prepare(self.model, self._examples)  # Refuses before an epoch is spent.
+        self._overlap = TrainingOverlap(self._examples)
 
-    def _return_to(self, epoch: int) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._overlap.wants_more:
+            on_next_train_step(self.model, self._overlap.compare)
+
+    def _refuse_steering(self) -> None:
+        keys = self._name, f"{self._name}_holdout"
+        for other in running_callbacks(self.model):
+            if isinstance(other, keras.callbacks.ReduceLROnPlateau) and other.monitor in keys:
+                raise ValueError(
+                    f"`ReduceLROnPlateau` monitors {other.monitor!r}, so the held-out examples "
+                    "would steer training and it would no longer be a bound. Have it monitor "
+                    '"loss", or the "val_loss" of other examples.'
+                )
+
+    def _on_weights_restored(self) -> None:
         self.result = None  # It holds a whole posterior, so only the latest is kept.
 
     def _figures(self) -> dict[str, float]:
         assert self._examples is not None
-        self.looks, self.result = self.looks + 1, None
+        self._overlap.finish()
+        self.looks, self.result = max(self.looks, self._last_epoch) + 1, None
         found = math.nan, math.nan
         if weights_are_finite(self.model):
             delta = self._bounder.delta / (self.looks * (self.looks + 1))

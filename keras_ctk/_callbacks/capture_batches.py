@@ -16,10 +16,12 @@ def on_next_train_step(model: keras.Model, listener: Callable[[Nest, Nest, Nest]
     Call it from `on_train_batch_begin`. The model's `train_function` is replaced for one call. The
     listener runs before the step, unless that step is the one that builds the model.
     """
-    original = model.train_function
+    original, epochs = model.train_function, _epoch_list(model)
 
     def train_function(iterator: Any) -> Any:
         model.train_function = original
+        if _epoch_list(model) is not epochs:
+            return original(iterator)  # The `fit` that asked was interrupted before this step.
         batches = list(itertools.islice(_elements(iterator), model.steps_per_execution))
         if not batches:
             return original(iterator)  # Keras signals the end of the data in its own way.
@@ -27,7 +29,9 @@ def on_next_train_step(model: keras.Model, listener: Callable[[Nest, Nest, Nest]
         def listen() -> None:
             for batch in batches:
                 for local in model.distribute_strategy.experimental_local_results(batch):
-                    x, y, weight = keras.utils.unpack_x_y_sample_weight(local)
+                    # A custom `train_step` may take further parts.
+                    parts = local[:3] if isinstance(local, tuple) else local
+                    x, y, weight = keras.utils.unpack_x_y_sample_weight(parts)
                     if tf.nest.flatten(x)[0].shape[0]:
                         listener(x, y, weight)
 
@@ -40,6 +44,11 @@ def on_next_train_step(model: keras.Model, listener: Callable[[Nest, Nest, Nest]
         return logs
 
     model.train_function = train_function
+
+
+def _epoch_list(model: keras.Model) -> list[int] | None:
+    """`History` makes a new list in each `fit`, so its identity tells the calls apart."""
+    return getattr(getattr(model, "history", None), "epoch", None)
 
 
 def _elements(iterator: Any) -> Iterator[Any]:

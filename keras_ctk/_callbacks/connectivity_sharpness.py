@@ -21,25 +21,43 @@ from keras_ctk._sharpness.rounds import Rounds
 class CSCallback(SamplingCallback):
     """Logs Connectivity Sharpness and its standard error after every epoch.
 
-    The keys are `name` and `name + "_stderr"`. Other callbacks see them only if they come after
-    this one in the list. Each epoch reuses the same examples and probes, so the curve shows the
-    change in the weights. Weights that have gone to NaN are logged as NaN.
+    Every other callback can read them, in any order of the list. `EarlyStopping`,
+    `ModelCheckpoint` and `ReduceLROnPlateau` need `mode="min"`. Each epoch reuses the same examples
+    and random probes, so the curve shows only the change in the weights. Training is unchanged.
+    Weights that have gone to NaN are logged as NaN.
 
     Args:
-        data: The inputs to measure on, in any form that `validation_data` takes. Without it, a
+        data: The inputs to measure on, in any form that `validation_data` takes. By default, a
             uniform sample of what each `fit` feeds the model in its first epoch.
-        estimator: As in `connectivity_sharpness`, like the arguments not listed here.
-        rtol: The relative standard error to aim for.
+        estimator: `"per_example"`, `"forward"`, `"reverse"` or `"exact"`. `"auto"` is
+            `"per_example"`, or `"forward"` if the model cannot be vectorised.
+        rtol: The standard error to aim for, as a fraction of the value.
         max_examples: The most examples to keep. It takes precedence over `rtol`.
-        name: The key in the logs.
+        name: The keys in the logs are `name` and `name + "_stderr"`.
+        subset: Which variables count: None for all trainable ones, `"last_layer"`, a list of
+            layers or variables, or a predicate on a variable.
+        outputs: `"logits"` or `"auto"` reads the model before its final softmax or sigmoid, and
+            `"raw"` reads it as it is.
+        space: `"connectivity"` perturbs each weight in proportion to its size. `"weights"`
+            perturbs all alike, which gives the trace of the neural tangent kernel.
+        batch_size: The most examples to compute on at once.
+        steps: How many batches to read, if `data` is endless or can be read only once.
+        seed: Seeds the sample and the probes.
+        jit_compile: True for XLA or an error, False for a plain graph, or `"auto"`.
+        memory_budget: In bytes. It limits the batch size.
 
-    >>> import keras, numpy as np, keras_ctk as ctk
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    >>> model.compile("sgd", "mse")
-    >>> x = np.ones((8, 2))
-    >>> history = model.fit(x, x[:, 0], epochs=2, verbose=0, callbacks=[ctk.CSCallback()])
-    >>> sorted(history.history)
-    ['cs', 'cs_stderr', 'loss']
+    Raises:
+        ValueError: If an argument is out of range. Also from `fit`, at the first batch, if the
+            model cannot be measured, for example because it is random in inference mode.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> x = np.ones((8, 2))
+        >>> history = model.fit(x, x[:, 0], epochs=2, verbose=0, callbacks=[ctk.CSCallback()])
+        >>> sorted(history.history)
+        ['cs', 'cs_stderr', 'loss']
     """
 
     def __init__(
@@ -84,16 +102,16 @@ class CSCallback(SamplingCallback):
         self._probe = batch.x
         self._prepared = self._options.prepare(self.model, self._probe)
 
-    def _measure(self, batches: list[Batch], whole: bool) -> Estimate:
-        # After training has ended, nothing is kept.
+    def _measure(self, batches: list[Batch], is_all_data: bool) -> Estimate:
+        # The final weights may be measured after `on_train_end`, and then nothing is cached.
         linear, estimator = self._prepared or self._options.prepare(self.model, self._probe)
-        rounds = self._rounds or self._plan(estimator, batches, whole)
+        rounds = self._rounds or self._plan(estimator, batches, is_all_data)
         self._rounds = rounds if self._prepared else None
         estimate = rounds(linear.now().point)
         return Estimate(estimate.value, math.sqrt(estimate.variance))
 
-    def _plan(self, estimator: Estimator, batches: list[Batch], whole: bool) -> Rounds:
-        if whole:
+    def _plan(self, estimator: Estimator, batches: list[Batch], is_all_data: bool) -> Rounds:
+        if is_all_data:
             batches = list(rebatch(batches, self._max_examples))
         else:
             rows = [batch.take(slice(i, i + 1)) for batch in batches for i in range(batch.size)]
@@ -104,5 +122,5 @@ class CSCallback(SamplingCallback):
             in_memory(batches),
             rtol=self._options.rtol,
             seed=self._options.seed,
-            sample=None if whole else batches,
+            sample=None if is_all_data else batches,
         )

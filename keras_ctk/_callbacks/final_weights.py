@@ -1,91 +1,73 @@
-"""Keeping a callback's last figure true of the weights that `fit` returns."""
+"""Keeping a callback's figures true of the weights that other callbacks see and `fit` returns."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_ctk._base.warnings import warn
+from keras_ctk._callbacks.ordering import (
+    after_other_callbacks,
+    log_before_readers,
+    running_callbacks,
+)
 from keras_ctk._data.fingerprint import digest
 
 
-def after_other_callbacks(
-    model: keras.Model, action: Callable[[], None], first: bool = False
-) -> None:
-    """From `on_train_end`: act once later callbacks, which may change the weights, have ended.
-
-    Keras calls the model's `History` last. With `first`, it comes before other such actions.
-    """
-    history = model.history
-    original = history.on_train_end
-
-    def ending(logs: Any = None) -> None:
-        vars(history).pop("on_train_end", None)
-        if first:
-            action()
-        original(logs)
-        if not first:
-            action()
-
-    history.on_train_end = ending
-
-
 class LoggingCallback(keras.callbacks.Callback):
-    """Logs what `_figures` gives after each epoch.
+    """Logs what `_figures` returns after each epoch, where every other callback can read it.
 
-    An optimizer's averaging, `SwapEMAWeights` and `restore_best_weights` change the weights after
-    the last epoch. It then says so, with the figures of the final weights.
+    If a callback such as `SwapEMAWeights` changes the weights at the end of an epoch, the
+    callbacks after it get the figures of the new weights. An optimizer's averaging and
+    `restore_best_weights` change the weights after the last epoch. A warning then gives the
+    figures of the final weights.
     """
 
     def _figures(self) -> dict[str, float]:
-        """At the model's present weights."""
+        """Returns the entries of the logs, measured at the model's present weights."""
         raise NotImplementedError
 
-    def _return_to(self, epoch: int) -> None:
-        """The model has the weights of that epoch again."""
+    def _on_weights_restored(self) -> None:
+        """Called if training ends with weights that were measured before the last ones."""
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._epochs: dict[int, int] = {}  # By the digest of the weights.
-        self._logged: dict[str, dict[int, float]] = {}  # By name, then by epoch.
+        self._epoch_by_digest: dict[int, int] = {}
+        self._figures_by_digest: dict[int, dict[str, float]] = {}
         self._last_digest: int | None = None
+        self._last_epoch = -1
+        log_before_readers(self, self._refresh, (LoggingCallback, keras.callbacks.SwapEMAWeights))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._last_epoch = epoch
         figures, self._last_digest = self._figures(), digest(self.model.get_weights())
-        self._epochs[self._last_digest] = self._last_epoch = epoch
-        for name, value in figures.items():
-            self._logged.setdefault(name, {})[epoch] = value
+        self._epoch_by_digest[self._last_digest] = epoch
+        self._figures_by_digest[self._last_digest] = figures
         logs.update(figures)
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._check_weights()
-        after_other_callbacks(self.model, self._check_weights)
+        after_other_callbacks(self.model, self._check_final_weights)
 
-    def _figures_of(self, epoch: int) -> dict[str, float]:
-        return {name: values[epoch] for name, values in self._logged.items()}
+    def _refresh(self, epoch: int, logs: Any) -> None:
+        if epoch == self._last_epoch and digest(self.model.get_weights()) != self._last_digest:
+            self.on_epoch_end(epoch, logs)
 
-    def _end_history_with(self, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
-            self.model.history.history.get(name, [0])[-1] = value
-
-    def _check_weights(self) -> None:
+    def _check_final_weights(self) -> None:
         now = digest(self.model.get_weights())
-        if self._last_digest is None or now == self._last_digest:
+        if self._last_digest in (None, now):
             return
-        last, self._last_digest = self._last_epoch + 1, now
-        if now in self._epochs:
-            epoch = self._epochs[now]
-            figures = self._figures_of(epoch)
-            self._return_to(epoch)
-            # An earlier check may have put the figures of an optimizer's averages there.
-            self._end_history_with(self._figures_of(self._last_epoch))
-            which, remedy = f"those of epoch {epoch + 1}", "Read that epoch's entry in the history."
+        if now in self._epoch_by_digest:
+            figures = self._figures_by_digest[now]
+            self._on_weights_restored()
+            which, note = f"those of epoch {self._epoch_by_digest[now] + 1}", ""
         else:
             figures = self._figures()
-            self._end_history_with(figures)
+            for callback in running_callbacks(self.model):
+                if isinstance(callback, keras.callbacks.History):
+                    for name in figures.keys() & callback.history.keys():
+                        callback.history[name][-1] = figures[name]
             which = "others, such as an optimizer's averages"
-            remedy = "The history now ends with that, and other logs do not."
+            note = " The history now ends with that, and other logs do not."
         shown = ", ".join(f"{name} = {value:.4g}" for name, value in figures.items())
         warn(
-            f"What was logged last is about the weights after epoch {last}, and `fit` returns "
-            f"{which}, with {shown}. {remedy}"
+            f"What was logged last is about the weights after epoch {self._last_epoch + 1}, and "
+            f"`fit` returns {which}, with {shown}.{note}"
         )

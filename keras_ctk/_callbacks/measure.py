@@ -11,18 +11,34 @@ from keras_ctk._sharpness.searches import CannotSearch
 
 
 class Callback(SamplingCallback):
-    """Logs a measure and its standard error after every epoch, as `CSCallback` does CS.
+    """Logs a measure of `ctk.sharpness` and its standard error after every epoch.
 
-    While a search cannot start, because the error is still above its threshold, it logs NaN. The
-    standard error is that on the kept examples, and does not cover their choice.
+    It samples the data and works beside other callbacks as `CSCallback` does. The standard error
+    is that of the measure on the kept examples, and does not include the choice of those examples.
+    A measure that needs the training error to be under a threshold is logged as NaN until it is.
 
     Args:
-        measure: One of the functions of `ctk.sharpness`.
-        data: Examples with labels. Without it, a sample of what `fit` feeds the model.
-        name: The key in the logs. The default is the function's name.
+        measure: One of the functions of `ctk.sharpness`, such as `fisher_trace`.
+        data: Examples with labels, in any form that `validation_data` takes. By default, a uniform
+            sample of what each `fit` feeds the model in its first epoch.
+        name: The keys in the logs are `name` and `name + "_stderr"`. By default it is the
+            function's name.
         max_examples: The most examples to keep.
-        steps: How many batches of `data` to read.
-        **options: For the measure.
+        steps: How many batches to read, if `data` is endless or can be read only once.
+        **options: Keyword arguments for `measure`.
+
+    Raises:
+        TypeError: If `measure` is not a function.
+        ValueError: From `fit`, at the first batch, if `measure` refuses the model or its options.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> x = np.ones((8, 2))
+        >>> callback = ctk.sharpness.Callback(ctk.sharpness.fisher_trace, jit_compile=False)
+        >>> sorted(model.fit(x, x[:, 0], verbose=0, callbacks=[callback]).history)
+        ['fisher_trace', 'fisher_trace_stderr', 'loss']
     """
 
     _labelled = True
@@ -49,7 +65,7 @@ class Callback(SamplingCallback):
     def _prepare(self, batch: Batch) -> None:
         self._measure([batch], True)
 
-    def _measure(self, batches: list[Batch], whole: bool) -> Estimate:
+    def _measure(self, batches: list[Batch], is_all_data: bool) -> Estimate:
         parts = (tuple(None if absent(part) else part for part in batch[:3]) for batch in batches)
         try:
             return self._function(self.model, parts, steps=len(batches), **self._options)

@@ -18,12 +18,14 @@ from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.suitability import weights_are_finite
 
-_LARGEST = 16
-_MOST_OUTLYING = 0.25
-"""The outliers' summed squares, beside those of all typical examples."""
+_NUM_LARGEST_KEPT = 16
+_MAX_OUTLIER_SHARE = 0.25
+"""Warn once the outliers' summed squares exceed this share of those of all typical examples."""
 
 
 class SamplingCallback(LoggingCallback):
+    """Logs an estimate on a fixed sample of `data`, or of the first epoch's training batches."""
+
     _labelled = False
 
     def __init__(
@@ -42,16 +44,19 @@ class SamplingCallback(LoggingCallback):
         self._given: tuple[list[Batch], bool] | None = None
 
     def _prepare(self, batch: Batch) -> None:
-        """Refuse, from a few examples, a model that cannot be measured."""
+        """Tries the model on a few examples, and raises if it cannot be measured."""
         raise NotImplementedError
 
-    def _measure(self, batches: list[Batch], whole: bool) -> Estimate:
-        """On the kept examples, which are the same in each epoch, and may be all there are."""
+    def _measure(self, batches: list[Batch], is_all_data: bool) -> Estimate:
+        """Returns the measure on the kept examples, which are the same in each epoch.
+
+        `is_all_data` is False if they are only a sample of the data.
+        """
         raise NotImplementedError
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        self._largest = Reservoir(_LARGEST)
+        self._largest = Reservoir(_NUM_LARGEST_KEPT)
         self._size: OutlierScore | None = None
         self._rng = seeds.generator(self._seed, "callback")
         self._reservoir, self._seen = Reservoir(self._max_examples), 0
@@ -67,10 +72,10 @@ class SamplingCallback(LoggingCallback):
     def _figures(self) -> dict[str, float]:
         found = Estimate(math.nan, math.nan)
         if self._ready and (self._given or self._seen):
-            whole = self._seen <= self._max_examples
-            if self._kept is None and not whole:
+            is_all_data = self._seen <= self._max_examples
+            if self._kept is None and not is_all_data:
                 self._warn_of_outliers()
-            self._kept = self._kept or self._given or (self._reservoir.batches(), whole)
+            self._kept = self._kept or self._given or (self._reservoir.batches(), is_all_data)
             if weights_are_finite(self.model):
                 found = self._measure(*self._kept)
         return {self._name: found.value, f"{self._name}_stderr": found.stderr}
@@ -78,7 +83,8 @@ class SamplingCallback(LoggingCallback):
     def _warn_of_outliers(self) -> None:
         kept = sorted(self._reservoir.batches(), key=lambda batch: batch.layout)
         score = OutlierScore(max(rebatch(kept, self._max_examples), key=lambda batch: batch.size))
-        if sum(score(each).sum() for each in self._largest.batches()) > _MOST_OUTLYING * self._seen:
+        outlying = sum(score(each).sum() for each in self._largest.batches())
+        if outlying > _MAX_OUTLIER_SHARE * self._seen:
             warn(
                 "A few training examples are far larger than the rest. The callback's uniform "
                 f"sample may miss them, and {self._name!r} and its error may then be far too low. "
@@ -102,8 +108,8 @@ class SamplingCallback(LoggingCallback):
             self._ready = True
 
     def _read_data(self) -> tuple[list[Batch], bool]:
-        """The examples to keep, and whether they are all there are."""
+        """Returns the examples to keep, and whether they are all of `data`."""
         examples = open_examples(self._data, expected_inputs(self.model), **self._reading)
-        whole = examples.count <= self._max_examples
-        batches = examples if whole else examples.draw(self._max_examples, self._rng)
-        return [batch if self._labelled else batch._replace(y=()) for batch in batches], whole
+        is_all_data = examples.count <= self._max_examples
+        batches = examples if is_all_data else examples.draw(self._max_examples, self._rng)
+        return [batch if self._labelled else batch._replace(y=()) for batch in batches], is_all_data

@@ -81,19 +81,27 @@ def test_training_is_bit_identical(way):
     assert abs(history["cs"][-1] - exact) < 4 * history["cs_stderr"][-1] <= 0.08 * history["cs"][-1]
 
 
-def test_other_callbacks_see_the_value(tmp_path, capsys):
+@pytest.mark.parametrize("order", [-1, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_other_callbacks_see_the_value(order, tmp_path, capsys):
     stopper = keras.callbacks.EarlyStopping("cs", mode="min", patience=2, min_delta=1e6)
     checkpoint = keras.callbacks.ModelCheckpoint(
         str(tmp_path / "{epoch}-{cs:.3f}.keras"), "cs", mode="min", save_best_only=True
     )
+    plateau = keras.callbacks.ReduceLROnPlateau("cs", mode="min", min_delta=0)
     callbacks = [
         ctk.CSCallback(),
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
         keras.callbacks.TensorBoard(tmp_path / "board"),
         stopper,
         checkpoint,
-    ]
+        plateau,
+        keras.callbacks.ProgbarLogger(),
+        keras.callbacks.History(),
+    ][::order]
+    listed = list(callbacks)
     cs = built().fit(X, Y, epochs=9, callbacks=callbacks).history["cs"]
+    assert callbacks == listed
+    assert plateau.best == min(cs)
     assert len(cs) == 3
     assert all(type(value) is float for value in cs)
     assert f"cs: {cs[-1]:.4f}" in capsys.readouterr().out
