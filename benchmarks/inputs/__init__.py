@@ -1,0 +1,1 @@
+"""Does it find the inputs that are unfamiliar, or worth labelling?"""

@@ -1,0 +1,1 @@
+"""How good are the predicted probabilities and error bars?"""

@@ -1,0 +1,1 @@
+"""The data, networks, timers and result files that benchmarks of several questions use."""

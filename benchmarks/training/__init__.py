@@ -1,0 +1,1 @@
+"""Does it help to judge a training run, or to learn one task after another?"""
