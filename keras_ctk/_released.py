@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+from keras_ctk._posterior import fitting, report
+
 _MOVED = {
     "_base.doubt": "_base.warnings",
     "_face": "_wrappers",
@@ -26,3 +28,4 @@ _MOVED = {
 
 for _old, _new in _MOVED.items():
     sys.modules[f"keras_ctk.{_old}"] = importlib.import_module(f"keras_ctk.{_new}")
+vars(fitting)["Report"] = report.Report

@@ -104,7 +104,7 @@ def custom():
 def mixture():
     """With familiarity and conformal scores."""
     members = [ctk.ConnectivityLaplace(classifier(), method="kronecker", num_samples=4)]
-    members.append(ctk.LinearizedLaplace(members[0]._untracked.model, **GRAPH))
+    members.append(ctk.LinearizedLaplace(members[0]._setup.model, **GRAPH))
     for bayes in members:
         problems.fit(bayes, X[:24], LABELS[:24], validation_data=(X[24:], LABELS[24:]))
     mixed = ctk.Mixture(members)

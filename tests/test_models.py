@@ -12,9 +12,12 @@ from keras_ctk._posterior.methods.rto import Sampler
 ALPHA, SIGMA = 0.7, 0.3
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in zoo.BUILDERS]
-)
+def marks(name):
+    """The LSTM stands for all recurrent models in `make test`."""
+    return [pytest.mark.xdist_group(name), *[pytest.mark.exhaustive] * ("bidirectional" in name)]
+
+
+@pytest.fixture(scope="module", params=[pytest.param(n, marks=marks(n)) for n in zoo.BUILDERS])
 def case(request):
     yield zoo.get(request.param)
     zoo.get.cache_clear()  # TensorFlow slows down with every function that is kept.
@@ -44,6 +47,7 @@ def test_exact_posterior(case):
 
 
 @pytest.mark.filterwarnings("ignore::keras_ctk.ReliabilityWarning")  # Of tuning on so few labels.
+@pytest.mark.ci_cases("frozen_backbone", "outputs_as_dict")
 def test_familiarity_and_selection(case):
     """The validation data's own p-values are at least their ranks, and so are mostly large."""
     bayes = fitted(case, method="kronecker", jit_compile=False, validation=(case.x, case.y))
@@ -53,6 +57,7 @@ def test_familiarity_and_selection(case):
     assert len(set(bayes.select(case.x, 4))) == 4
 
 
+@pytest.mark.ci_cases("sequential_regression", "convolution", "masked_tokens")
 def test_rto_matches_a_dense_solve(case, monkeypatch, request):
     asked = []
     original = Sampler.right_hand_side
@@ -70,6 +75,7 @@ def test_rto_matches_a_dense_solve(case, monkeypatch, request):
         assert oracle.relative_error(gaussian.parameters["root"], want) < 3e-3
 
 
+@pytest.mark.ci_cases("two_inputs", "shared_and_tied", "masked_attention", "multi_label")
 def test_kronecker_posterior(case):
     """It is its dense oracle to within its two sampling errors, and near the exact posterior."""
     bayes = fitted(case, method="kronecker", num_samples=512, jit_compile=False)

@@ -228,7 +228,12 @@ def test_resizing_by_matrices_is_the_same_map(method, size, antialias):
         ("masked_attention", "forward mode, vectorised", True),
         ("unet_per_pixel", "forward mode, vectorised", False),
         ("integer_lookup", "forward mode, vectorised", False),
-        pytest.param("lstm", "two tapes, vectorised", False, marks=pytest.mark.xdist_group("lstm")),
+        pytest.param(
+            "lstm",
+            "two tapes, vectorised",
+            False,
+            marks=[pytest.mark.xdist_group("lstm"), pytest.mark.exhaustive],
+        ),
     ],
 )
 def test_routes_are_those_in_the_docs(name, route, xla):
@@ -240,6 +245,7 @@ def test_routes_are_those_in_the_docs(name, route, xla):
 
 
 @pytest.mark.parametrize("family", ["MobileNetV3Small", "ResNet50V2", "VGG16"])
+@pytest.mark.exhaustive
 def test_applications_pass_the_self_checks(family):
     problems.reseed()
     options = {"weights": None, "input_shape": (32, 32, 3), "include_top": False, "pooling": "avg"}

@@ -18,6 +18,7 @@ from benchmarks.shared.timing import compared, timed
 from keras_ctk._decisions.scores import confidence
 from keras_ctk._decisions.thresholds import acceptance_threshold, conformal_threshold
 from keras_ctk._likelihoods.families.categorical import Categorical
+from keras_ctk._likelihoods.predictive import Prediction
 
 LEVEL, SPLITS, RESAMPLES = 0.9, 5, 100
 
@@ -128,7 +129,7 @@ def classification(name):
                 found[f"{level}, {method} size"] = each.sum(1).mean()
                 found[f"{level}, {method} coverage"] = each[np.arange(len(new)), y[new]].mean()
         for risk, source in itertools.product((0.01, 0.05), ("posterior", "network")):
-            sure = confidence([Categorical()], [{"logits": kept[source]}]).numpy()
+            sure = confidence([Categorical()], [Prediction((), logits=kept[source])]).numpy()
             wrong = kept[source].argmax(1) != y
             accepted = sure[new] > acceptance_threshold(sure[held], wrong[held], risk, 0.05)
             found[f"{risk}, {source} accepted"] = accepted.mean()

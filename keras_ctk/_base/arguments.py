@@ -1,13 +1,38 @@
 """Checks of arguments, each with an error that says what was expected and what came."""
 
+import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 
 DEFAULT_MEMORY_BUDGET = 4 * 2**30
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def takes(options: type) -> Callable[[Function], Function]:
+    """Shows the fields of a dataclass in a function's signature, in place of its `**options`."""
+
+    def decorate(function: Any) -> Any:
+        own = inspect.signature(function)
+        *named, _ = own.parameters.values()
+        fields = inspect.signature(options).parameters.values()
+        function.__signature__ = own.replace(parameters=[*named, *fields])
+        return function
+
+    return decorate
+
+
+def checked_options(caller: str, options: Callable[..., Any], given: dict[str, Any]) -> Any:
+    """Returns `options(**given)`. The error for an unknown name says which caller was given it."""
+    known = inspect.signature(options).parameters
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(
+            f"{caller} takes no argument {unknown[0]!r}. Its options are {', '.join(known)}."
+        )
+    return options(**given)
 
 
 def one_of(name: str, value: Any, options: Collection[Any]) -> Any:

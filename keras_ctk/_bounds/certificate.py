@@ -7,13 +7,8 @@ from keras_ctk._bounds import formulas, held_out
 from keras_ctk._bounds.result import Bound
 from keras_ctk._bounds.tightening import GRID, tighten
 from keras_ctk._curvature.ggn import Curvature
-from keras_ctk._posterior.fitting import (
-    Posterior,
-    fit_posterior,
-    posterior_of,
-    untuned_predictor,
-    with_kl,
-)
+from keras_ctk._posterior.fitted import Posterior
+from keras_ctk._posterior.fitting import fit_posterior, posterior_of, untuned_predictor, with_kl
 from keras_ctk._posterior.mean_shift import find_mode
 from keras_ctk._posterior.methods.truncated import closed_form
 from keras_ctk._posterior.prior import Prior

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
-from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._likelihoods.predictive import Predictive
 from keras_ctk._likelihoods.scores import wrong_share
 
 
@@ -32,7 +32,7 @@ def position_shares(weight: Tensor) -> Tensor:
     return tf.math.divide_no_nan(weight[..., 0], tf.reduce_sum(weight, 1))
 
 
-def check_classifier(likelihoods: Sequence[Likelihood]) -> None:
+def check_classifier(likelihoods: Sequence[Predictive]) -> None:
     if not any(likelihood.classifies for likelihood in likelihoods):
         raise ValueError(
             "The bounds are on a classifier's error rate, and this is a regression model, whose "

@@ -1,6 +1,7 @@
 """Passes over the held-out examples: the errors of the network, of guessing and of draws."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from keras_ctk._jacobian.routes import Point
 from keras_ctk._likelihoods.scores import hard
 from keras_ctk._network.call import half_precision
 from keras_ctk._network.network import arrange
-from keras_ctk._posterior.predictor import Predictor, Query, scored
+from keras_ctk._prediction.ensemble import Ensemble
+from keras_ctk._prediction.predictor import Predictor
+from keras_ctk._prediction.summaries import Outputs, Predict, Summary
 
 _MOST_NUMBERS = 2**22
 
@@ -58,7 +61,7 @@ def count_examples(curvature: Curvature) -> Counts:
     batches, size = curvature.batches(), curvature.batch_size
     compiled = curvature.plain_step(step, "count_examples")
     if half:  # This step reads the model's own weights, and so cannot be kept.
-        size = linear.product_batch_size(0, curvature.settings.memory_budget, size)
+        size = replace(curvature.sizer, max_size=size, from_features=False).for_products()
         batches, compiled = (
             map(curvature.labeller, rebatch(curvature.examples, size)),
             Step(step, False),
@@ -78,16 +81,17 @@ def count_examples(curvature: Curvature) -> Counts:
 def expected_error(curvature: Curvature, predictor: Predictor) -> float:
     """The error of a draw, averaged as the metrics do over draws that all examples share."""
     sums = np.zeros(2)
-    for batch, answer in _answers(curvature, predictor, "votes", curvature.settings.batch_size):
-        [found] = scored(predictor.likelihoods, curvature.labeller(batch), answer)
-        votes = found.parameters["votes"]
+    size = curvature.settings.batch_size
+    for batch, [heads] in _results(curvature, predictor, Predict(votes=True), size):
+        [found] = Ensemble(predictor).scored(curvature.labeller(batch), heads)
+        votes = found.prediction.votes
         sums += errors.summed_errors(votes, found.y, found.weight, curvature.likelihoods[0].binary)
     return float(sums[0] / sums[1])
 
 
 def number_of_draws(curvature: Curvature) -> int:
-    """m. It follows from the data's shape alone."""
-    return 1000 if curvature.linear.output_size(curvature.examples.probe.x) <= 100 else 100
+    """Returns m, the number of draws for each example. It follows from the shapes alone."""
+    return 1000 if curvature.num_outputs <= 100 else 100
 
 
 def sampled_error(curvature: Curvature, predictor: Predictor, draws: int) -> float:
@@ -97,18 +101,22 @@ def sampled_error(curvature: Curvature, predictor: Predictor, draws: int) -> flo
         curvature.likelihoods[0].binary,
     )
     sums = np.zeros(2)
-    for batch, [found] in _answers(curvature, predictor, "outputs", curvature.batch_size):
+    for batch, [[found]] in _results(
+        curvature, predictor, Outputs("outputs"), curvature.batch_size
+    ):
         labelled = curvature.labeller(batch)
         y, weight = labelled.y[0], labelled.weight[0]
-        mean, root = found["mean"].reshape(y.shape), found["root"].reshape(*y.shape, -1)
+        mean, root = found.mean.reshape(y.shape), found.scale.reshape(*y.shape, -1)
         votes = _votes(mean, root, draws, binary, rng)
-        sums += errors.summed_errors(votes, y, weight * found["mask"].reshape(weight.shape), binary)
+        sums += errors.summed_errors(votes, y, weight * found.mask.reshape(weight.shape), binary)
     return float(sums[0] / sums[1])
 
 
-def _answers(curvature: Curvature, predictor: Predictor, query: Query, size: int) -> Iterator[Any]:
+def _results(
+    curvature: Curvature, predictor: Predictor, summary: Summary[Any], size: int
+) -> Iterator[Any]:
     curvature.monitor.begin_phase("Measuring the error of draws")
-    results = predictor.stream(query, curvature.examples, size)
+    results = Ensemble(predictor).stream(summary, curvature.examples, size, exact=False)
     return curvature.monitor.track(results, curvature.examples.count)
 
 

@@ -128,7 +128,7 @@ class _Bound:
 
     def _sum(self, step: Step, *args: Array) -> Tensor:
         linear = self._curvature.linear
-        size = linear.product_batch_size(1, self._curvature.settings.memory_budget, 512)
+        size = replace(self._curvature.sizer, max_size=512, from_features=False).for_products(1)
         tensors = [tf.constant(arg, linear.dtype) for arg in args]
         return total(step, self._batches(), size, linear.point, *tensors)
 
@@ -157,9 +157,7 @@ class _Bound:
                 errors.position_shares(feed.weight[0] * forward.masks[0]),
             )
 
-        size = max(
-            1, curvature.batch_size_for("rows") // linear.output_size(curvature.examples.probe.x)
-        )
+        size = max(1, curvature.sizer.for_gradients("rows") // curvature.num_outputs)
         results = each(
             curvature.step(step, linear.dense_uses, key="margins"),
             curvature.batches(),

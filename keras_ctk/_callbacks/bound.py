@@ -1,11 +1,11 @@
 """The callback that logs a certificate."""
 
-import inspect
 import math
 from typing import Any
 
 import keras
 
+from keras_ctk._base import arguments
 from keras_ctk._bounds.independence import warn_if_repeated
 from keras_ctk._bounds.result import Bound
 from keras_ctk._callbacks.capture_batches import on_next_train_step
@@ -15,7 +15,7 @@ from keras_ctk._callbacks.training_overlap import TrainingOverlap
 from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.suitability import weights_are_finite
-from keras_ctk._wrappers.pac_bayes import Bounder, pac_bayes_bound
+from keras_ctk._wrappers.pac_bayes import Bounder
 
 
 class BoundCallback(LoggingCallback):
@@ -71,11 +71,11 @@ class BoundCallback(LoggingCallback):
         **options: Any,
     ) -> None:
         super().__init__()
-        defaults = inspect.signature(pac_bayes_bound).parameters
-        allowed = {key: defaults[key].default for key in inspect.signature(Bounder).parameters}
-        if unknown := [key for key in options if key not in allowed or key == "certified"]:
-            raise TypeError(f"BoundCallback takes no argument {unknown[0]!r}.")
-        self._bounder = Bounder(**{**allowed, **options, "delta": delta})
+        if "certified" in options:
+            raise TypeError("BoundCallback takes no argument 'certified'. It always certifies.")
+        self._bounder = arguments.checked_options(
+            "BoundCallback", Bounder, options | {"delta": delta}
+        )
         self._data, self._steps, self._name = data, steps, name
         self._examples: Examples | None = None
         self.result: Bound | None = None

@@ -36,8 +36,8 @@ def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> l
     small = _MOST_FORMED * least / (prior_scale or 1.0) ** 2
     roots = [GrowingRoot(linear.size, each) for each in small]
     curvature.monitor.begin_phase("Computing the Jacobian")
-    size = curvature.lengthened(curvature.batch_size_for("rows"), rows=True)
-    outputs = linear.each_output(curvature.batches(max(size, curvature.batch_size)))
+    size = curvature.lengthened(curvature.sizer.for_gradients("rows"), rows=True)
+    outputs = linear.signature.each_output(curvature.batches(max(size, curvature.batch_size)))
     results = each(curvature.step(step, "rows", key="root"), outputs, size, linear.point)
     for _, (rows, belongs) in results:
         check_finite(rows)

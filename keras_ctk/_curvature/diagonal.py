@@ -20,7 +20,7 @@ def summed_diagonal(curvature: Curvature, noise: Array, kind: str) -> Tensor:
     """Over all examples, as (P,) in float64. For every kind but "empirical" it is diag(G)."""
     linear = curvature.linear
     if kind == "true":
-        few = linear.output_size(curvature.examples.probe.x) <= MOST_EXACT_OUTPUTS
+        few = curvature.num_outputs <= MOST_EXACT_OUTPUTS
         kind = "exact" if few else "sampled"
 
     def step(feed: Feed, point: Point, noise: Tensor) -> Tensor:
@@ -34,11 +34,15 @@ def summed_diagonal(curvature: Curvature, noise: Array, kind: str) -> Tensor:
             cotangents = list(map(Term.root, terms, sign_probes(terms, feed)))
         return tf.cast(linear.squares(point, feed.x, cotangents), tf.float64)
 
-    batches = linear.each_output(curvature.batches()) if kind == "exact" else curvature.batches()
+    batches = (
+        linear.signature.each_output(curvature.batches())
+        if kind == "exact"
+        else curvature.batches()
+    )
     curvature.monitor.begin_phase("Computing the diagonal")
     rng = seeds.generator(curvature.settings.seed, "fisher")
     compiled = curvature.step(step, "squares", key=("fisher", kind))
-    size = curvature.batch_size_for("squares")
+    size = curvature.sizer.for_gradients("squares")
     diagonal = total(compiled, batches, size, linear.point, noise, rng=rng)
     if not 0 < float(tf.reduce_sum(diagonal)) < math.inf:
         curvature.with_totals()  # It names the cause if it is in the data.

@@ -79,8 +79,11 @@ def fisher_diagonal(
         >>> kernel.ravel().tolist(), bias.tolist()
         ([1.0, 9.0], [1.0])
     """
-    given = dict(locals())
-    return fisher_with_context(compiled=model, **given)[0]
+    data = {"sample_weight": sample_weight, "batch_size": batch_size, "steps": steps}
+    reading = {"likelihood": likelihood, "noise_scale": noise_scale, "outputs": outputs}
+    work = {"seed": seed, "jit_compile": jit_compile, "memory_budget": memory_budget}
+    given: dict[str, Any] = {"kind": kind, "space": space, "subset": subset} | data | reading | work
+    return fisher_with_context(model, model, x, y, **given)[0]
 
 
 def fisher_with_context(

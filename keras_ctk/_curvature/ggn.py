@@ -8,40 +8,60 @@ from typing import NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
-from keras_ctk._base import seeds
+from keras_ctk._base import arguments, seeds
 from keras_ctk._base.types import Array, Nest, Tensor
-from keras_ctk._curvature.labelling import Labeller
 from keras_ctk._data.batch import Batch, example_size, rebatch
 from keras_ctk._data.examples import Examples
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.recording import Recording
-from keras_ctk._data.run import Feed, batch_size_within, each, total
+from keras_ctk._data.run import DEFAULT_BATCH_SIZE, Feed, each, total
 from keras_ctk._data.step import Step
+from keras_ctk._jacobian.batch_sizer import BatchSizer
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._jacobian.steps import plain_step, product_step
+from keras_ctk._labelling import Labeller
 from keras_ctk._likelihoods.base import Likelihood, domains
 from keras_ctk._network.network import ALTERED, Forward
 
-DEFAULT_BATCH_SIZE = 512
-_LONGEST_BATCH, _CACHED_NUMBERS = 4096, 2**22
 USUAL_PASSES = 20
 """Of an iterative solver."""
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The arguments that bear on the computation. `noise` is NaN where a rule is to find it."""
+@dataclass(frozen=True, kw_only=True)
+class SolverOptions:
+    """The arguments that limit and seed a computation. `ConnectivityLaplace` describes them."""
+
+    num_samples: int = 32
+    rtol: float = 0.05
+    max_iterations: int = 100
+    rank: int = 2000
+    memory_budget: float = arguments.DEFAULT_MEMORY_BUDGET
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("num_samples", "max_iterations", "rank"):
+            arguments.whole(name, getattr(self, name))
+        arguments.positive("rtol", self.rtol)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(SolverOptions):
+    """Those options, with what follows from the other arguments for one model and data set.
+
+    Attributes:
+        noise: σ for each head, or NaN where a rule is to find it.
+        noise_rules: The name of that rule for each head, or None where σ is given.
+        given_batch_size: The caller's `batch_size`.
+    """
 
     noise: Array
-    memory_budget: float
-    seed: int
-    num_samples: int = 1
-    rank: int = 1
-    rtol: float = 1.0
-    max_iterations: int = 1
-    batch_size: int = DEFAULT_BATCH_SIZE
     noise_rules: tuple[str | None, ...] = ()
-    batch_size_given: bool = True
+    given_batch_size: int | None = None
+
+    @property
+    def batch_size(self) -> int:
+        return self.given_batch_size or DEFAULT_BATCH_SIZE
 
 
 class Totals(NamedTuple):
@@ -80,7 +100,7 @@ class Curvature:
     """G for one data set, linear map and likelihood. `noise` always holds σ for each head.
 
     Attributes:
-        features: The examples with features for inputs, if the network has a frozen prefix.
+        features: After `with_features`, the examples with the frozen prefix's features for inputs.
         totals: Empty, except in the result of `with_totals`.
     """
 
@@ -88,59 +108,46 @@ class Curvature:
     labeller: Labeller
     examples: Examples
     settings: Settings
-    monitor: Monitor
-    features: Recording | None
+    monitor: Monitor = field(default_factory=Monitor)
+    features: Recording | None = None
     totals: Totals = field(default_factory=lambda: Totals(*np.zeros((3, 0))))
 
-    @classmethod
-    def of(
-        cls,
-        labeller: Labeller,
-        examples: Examples,
-        settings: Settings,
-        monitor: Monitor | None = None,
-    ) -> Self:
-        """Run the frozen prefix once, if there is one."""
-        linear, features, monitor = labeller.linear, None, monitor or Monitor()
-        if examples.uniform and linear.has_features(examples.probe.x):
-            step = linear.plain_step(lambda feed, point: linear.features(point, feed.x), "features")
-            most = min(settings.batch_size, 64)
-            size = linear.product_batch_size(0, settings.memory_budget, most)
-            monitor.begin_phase("Running the frozen layers")
-            found = monitor.track(each(step, examples, size, linear.point), examples.count)
-            features = Recording(batch._replace(x=x) for batch, x in found)
-        return cls(linear, labeller, examples, settings, monitor, features)
+    def with_features(self) -> Self:
+        """Runs the frozen prefix on all the examples once, if the network has one."""
+        linear, examples = self.linear, self.examples
+        if not (examples.uniform and linear.has_features(examples.probe.x)):
+            return self
+        step = plain_step(linear, lambda feed, point: linear.features(point, feed.x), "features")
+        size = min(self.sizer.for_products(), 64)
+        self.monitor.begin_phase("Running the frozen layers")
+        found = self.monitor.track(each(step, examples, size, linear.point), examples.count)
+        return replace(self, features=Recording(batch._replace(x=x) for batch, x in found))
 
     @property
     def likelihoods(self) -> Sequence[Likelihood]:
         return self.labeller.likelihoods
 
     @property
-    def batch_size(self) -> int:
-        """For products with `settings.num_samples` vectors."""
-        settings = self.settings
-        limits = settings.memory_budget, settings.batch_size, bool(self.features)
-        return self.linear.product_batch_size(settings.num_samples, *limits)
-
-    def batch_size_for(self, product: str) -> int:
-        """For a product that works example by example."""
-        limits = self.settings.memory_budget, self.settings.batch_size, bool(self.features)
-        return self.linear.batch_size_for(product, *limits)
+    def num_outputs(self) -> int:
+        """How many numbers the model gives for one example."""
+        return self.linear.signature.output_size(self.examples.probe.x)
 
     @property
-    def forward_batch_size(self) -> int:
-        limits = self.settings.memory_budget, self.settings.batch_size, bool(self.features)
-        return self.linear.product_batch_size(0, *limits)
+    def sizer(self) -> BatchSizer:
+        limits = self.settings.memory_budget, self.settings.batch_size, self.examples.largest
+        return BatchSizer(self.linear, *limits, from_features=bool(self.features))
+
+    @property
+    def batch_size(self) -> int:
+        """The batch size for products with `settings.num_samples` vectors."""
+        return self.sizer.for_products(self.settings.num_samples)
 
     def lengthened(self, size: int, rows: bool = False) -> int:
-        """A batch size for a pass that draws nothing. A tiny model's step is mostly overhead."""
-        examples, linear, settings = self.examples, self.linear, self.settings
-        if settings.batch_size_given or size < settings.batch_size or not examples.uniform:
+        """Returns the batch size for a pass that draws nothing, unless the caller has set one."""
+        if self.settings.given_batch_size or not self.examples.uniform:
             return size
-        activations = linear.structure.flow.activations
-        numbers = example_size(examples.probe) + 3 * activations + rows * linear.size
-        room = min(_CACHED_NUMBERS, settings.memory_budget / 64)
-        return max(size, batch_size_within(room, numbers, _LONGEST_BATCH))
+        numbers = example_size(self.examples.probe) + rows * self.linear.size
+        return self.sizer.lengthened(size, numbers)
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """One pass over the labelled data, with features for inputs where the network has them."""
@@ -150,11 +157,11 @@ class Curvature:
         self.monitor.on_pass()
 
     def step(self, function: Callable[..., Nest], *uses: str, key: Hashable) -> Step:
-        """As `Linearisation.step`, with the likelihoods counted in the key."""
-        return self.linear.step(function, *uses, key=(key, *self.likelihoods))
+        """Returns a `product_step` whose key also holds the likelihoods."""
+        return product_step(self.linear, function, *uses, key=(key, *self.likelihoods))
 
     def plain_step(self, function: Callable[..., Nest], key: Hashable) -> Step:
-        return self.linear.plain_step(function, (key, *self.likelihoods))
+        return plain_step(self.linear, function, (key, *self.likelihoods))
 
     def sum(self, step: Step, *args: Tensor, rng: np.random.Generator | None = None) -> Tensor:
         """One pass of a step that takes `(feed, point, *args)`."""
@@ -225,7 +232,7 @@ class Curvature:
             return tf.transpose(sums)
 
         self.monitor.begin_phase("Checking the outputs")
-        size = self.lengthened(self.forward_batch_size)
+        size = self.lengthened(self.sizer.for_products())
         given = self.linear.point, np.ones(len(self.likelihoods))
         sums = total(self.plain_step(step, "totals"), self.batches(size), size, *given)
         totals = Totals(*sums.numpy())

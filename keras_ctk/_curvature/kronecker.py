@@ -62,7 +62,7 @@ def schedule(curvature: Curvature) -> tuple[int, int]:
     )
     wanted = _CHEAP_GRADIENTS if work < 8 * _CHEAP and not linear.flow.loops else _FEWEST_GRADIENTS
     wanted = min(max([wanted, *map(int, thin)]), _MOST_GRADIENTS)
-    size = min(max(math.ceil(count / wanted), _SMALLEST_BATCH), curvature.forward_batch_size)
+    size = min(max(math.ceil(count / wanted), _SMALLEST_BATCH), curvature.sizer.for_products())
     return size, max(1, round(wanted / math.ceil(count / size)))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,18 +12,20 @@ import tensorflow as tf
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import JitCompile
-from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE, Curvature, Settings
-from keras_ctk._curvature.labelling import (
+from keras_ctk._curvature.ggn import Curvature, Settings, SolverOptions
+from keras_ctk._data.batch import absent, rebatch
+from keras_ctk._data.examples import Examples, open_examples
+from keras_ctk._data.monitor import Monitor
+from keras_ctk._data.run import DEFAULT_BATCH_SIZE
+from keras_ctk._jacobian.batch_sizer import BatchSizer
+from keras_ctk._jacobian.cache import structure_of
+from keras_ctk._jacobian.linearisation import Linearisation, Space
+from keras_ctk._labelling import (
     Labeller,
     compiled_losses,
     counted_labels,
     for_each_head,
 )
-from keras_ctk._data.batch import absent, rebatch
-from keras_ctk._data.examples import Examples, open_examples
-from keras_ctk._data.monitor import Monitor
-from keras_ctk._jacobian.cache import structure_of
-from keras_ctk._jacobian.linearisation import Linearisation, Space
 from keras_ctk._likelihoods import choice
 from keras_ctk._likelihoods.base import Likelihood
 from keras_ctk._network.model_structure import expected_inputs, plain_outputs
@@ -32,21 +34,20 @@ from keras_ctk._network.subset import Subset, check_subset
 from keras_ctk._network.suitability import check_model
 
 
-@dataclass(frozen=True)
-class CurvatureOptions:
-    """See `ConnectivityLaplace`."""
+@dataclass(frozen=True, kw_only=True)
+class CurvatureOptions(SolverOptions):
+    """The arguments that say which curvature is meant. `ConnectivityLaplace` describes them."""
 
     noise_rules: ClassVar[tuple[str, ...]] = ("auto",)
 
     likelihood: Any = "auto"
     noise_scale: Any = "auto"
-    memory_budget: float = arguments.DEFAULT_MEMORY_BUDGET
     subset: Subset = None
     outputs: str = "auto"
-    seed: int = 0
     jit_compile: JitCompile = "auto"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         tf.nest.map_structure(choice.check_argument, self.likelihood)
         for scale in tf.nest.flatten(self.noise_scale):
             arguments.scale("noise_scale", scale, self.noise_rules)
@@ -103,15 +104,16 @@ class CurvatureOptions:
             wrapper=wrapper,
             trusted=None if check else {},
         )
-        linear = linear.for_inputs_of(examples.largest)
         monitor.on_progress(0.95)
         if not check:
             return linear, likelihoods
         linear.warn_if_flat()
-        size = linear.product_batch_size(0, self.memory_budget, DEFAULT_BATCH_SIZE)
+        size = BatchSizer(
+            linear, self.memory_budget, DEFAULT_BATCH_SIZE, examples.largest
+        ).for_products()
         for n, head in enumerate(() if absent(probe.y) else heads):
             batches = (
-                (counted_labels(batch, heads)[n], linear.output_shapes(batch.x)[n])
+                (counted_labels(batch, heads)[n], linear.signature.output_shapes(batch.x)[n])
                 for batch in rebatch(examples, size)
             )
             likelihoods[n] = choice.with_masked_labels(likelihoods[n], head, losses[n], batches)
@@ -135,14 +137,8 @@ class CurvatureOptions:
                 '"student_t". Leave it out.'
             )
         noise = np.where(noisy, [np.nan if isinstance(e, str) else e for e in given], 1.0)
-        return Settings(
-            noise,
-            self.memory_budget,
-            self.seed,
-            batch_size=batch_size or DEFAULT_BATCH_SIZE,
-            noise_rules=rules,
-            batch_size_given=batch_size is not None,
-        )
+        solver = {each.name: getattr(self, each.name) for each in fields(SolverOptions)}
+        return Settings(noise=noise, noise_rules=rules, given_batch_size=batch_size, **solver)
 
 
 def open_curvature(
@@ -160,7 +156,7 @@ def open_curvature(
     **given: Any,
 ) -> Curvature:
     """An "auto" σ is 1. `unlabelled` is the error for data without labels, if it needs them."""
-    options = CurvatureOptions(**given)
+    options = CurvatureOptions(num_samples=1, rank=1, rtol=1.0, max_iterations=1, **given)
     check_model(model)
     examples = open_examples((x, y, sample_weight), expected_inputs(model), steps, batch_size)
     if unlabelled and absent(examples.probe.y):
@@ -173,4 +169,5 @@ def open_curvature(
         )
     settings = options.settings(linear, likelihoods, batch_size)
     settings = replace(settings, noise=np.nan_to_num(settings.noise, nan=1.0))
-    return Curvature.of(Labeller(linear, likelihoods, optional=True), examples, settings)
+    labeller = Labeller(linear.signature, likelihoods, optional=True)
+    return Curvature(linear, labeller, examples, settings).with_features()

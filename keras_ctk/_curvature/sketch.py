@@ -12,6 +12,7 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.sketch_rows import choose_rows, merge_rows, row_products, scaled_rows
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.run import run
+from keras_ctk._jacobian.steps import product_step
 from keras_ctk._linalg.cg import Operator
 from keras_ctk._linalg.factor import GrowingRoot, eigenpairs
 from keras_ctk._linalg.low_rank import LowRank, from_eigenpairs, from_gram, products
@@ -45,7 +46,7 @@ class Sketch:
         linear, settings = curvature.linear, curvature.settings
         probe = curvature.examples.probe
         per_row = sum(leaf[:1].nbytes for leaf in tf.nest.flatten(probe.x))
-        per_row += 2 * linear.dtype.size * linear.output_size(probe.x)
+        per_row += 2 * linear.dtype.size * linear.signature.output_size(probe.x)
         most = min(settings.memory_budget / 8 / per_row, (settings.memory_budget / 64) ** 0.5)
         count = max(1, int(min(settings.rank, most, max(self._room(linear.dtype.name), enough))))
         rows = choose_rows(curvature, noise, count)
@@ -54,7 +55,9 @@ class Sketch:
         self.complete, self._batches = rows.complete, rows.batches
         precise = prior_scale**2 * rows.trace > _FLOAT32_LIMIT
         self.dtype = "float64" if precise else linear.dtype.name
-        self._rows_step = linear.step(lambda f, p: linear.rows(p, f.x, f.extra), "rows", key="rows")
+        self._rows_step = product_step(
+            linear, lambda f, p: linear.rows(p, f.x, f.extra), "rows", key="rows"
+        )
         self._matrix = self._decompose()
 
     def at(self, noise: Array) -> "Sketch":
@@ -136,7 +139,7 @@ class Sketch:
         return from_gram(*operators, gram, xla)
 
     def _rows(self, batches: list[Batch]) -> Iterator[Tensor]:
-        size, point = self._curvature.batch_size_for("rows"), self._curvature.linear.point
+        size, point = self._curvature.sizer.for_gradients("rows"), self._curvature.linear.point
         for batch, rows in run(self._rows_step, batches, size, point):
             yield tf.cast(rows[: batch.size], self.dtype)
 

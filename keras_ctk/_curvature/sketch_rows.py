@@ -17,6 +17,7 @@ from keras_ctk._data.batch import Batch, Reservoir, rebatch, repeat_rows
 from keras_ctk._data.run import Feed, each, run, total
 from keras_ctk._jacobian.linearisation import unit_cotangents
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._jacobian.steps import product_step
 from keras_ctk._linalg.cg import Operator
 from keras_ctk._linalg.sampling import allocate, round_shares
 
@@ -40,7 +41,7 @@ def choose_rows(curvature: Curvature, noise: Array, count: int) -> Rows:
             "example, or every probability is exactly 0 or 1. Check the inputs' scale and `subset`."
         )
     scores = np.concatenate([batch.extra for batch in kept])
-    outputs = np.concatenate([[curvature.linear.output_size(b.x)] * b.size for b in kept])
+    outputs = np.concatenate([[curvature.linear.signature.output_size(b.x)] * b.size for b in kept])
     # Priority sampling: an example was kept with probability min(1, score/threshold).
     stands_for = np.maximum(1, threshold / scores)
     shares = allocate(scores * stands_for, outputs, count)
@@ -78,10 +79,13 @@ def choose_rows(curvature: Curvature, noise: Array, count: int) -> Rows:
 def merge_rows(curvature: Curvature, rows: Rows, earlier: Sequence[Batch], count: int) -> Rows:
     """Both sets together, thinned to `count` in proportion to their squared norms."""
     linear, batches = curvature.linear, [*earlier, *rows.batches]
-    step = linear.step(
-        lambda f, p: tf.reduce_sum(linear.norms(p, f.x, f.extra), 1), "norms", key="row norms"
+    step = product_step(
+        linear,
+        lambda f, p: tf.reduce_sum(linear.norms(p, f.x, f.extra), 1),
+        "norms",
+        key="row norms",
     )
-    measured = list(each(step, batches, curvature.batch_size_for("rows"), linear.point))
+    measured = list(each(step, batches, curvature.sizer.for_gradients("rows"), linear.point))
     norms = np.concatenate([found for _, found in measured], dtype=np.float64) + 1e-30
     chances = allocate(norms, np.ones(len(norms)), count)
     rng = seeds.generator(curvature.settings.seed, "thinning", float(norms.sum()).hex())
@@ -116,8 +120,8 @@ def row_products(curvature: Curvature, batches: Sequence[Batch]) -> tuple[Operat
         here = tf.cast(here, linear.dtype)[..., None, None]
         return linear.vjp(point, feed.x, [here * u for u in feed.extra])
 
-    forward_step = linear.step(forward, "jvp", key="rows times")
-    backward_step = linear.step(backward, "vjp", key="times rows")
+    forward_step = product_step(linear, forward, "jvp", key="rows times")
+    backward_step = product_step(linear, backward, "vjp", key="times rows")
 
     def apply(vectors: Tensor) -> Tensor:
         results = run(forward_step, numbered, size, linear.point, vectors)
@@ -142,7 +146,10 @@ def _sample_examples(
         return tf.stack([trace, trace * tf.math.divide_no_nan(norms, length)], 1)
 
     reservoir, mean_gain = Reservoir(count), 0.0
-    compiled, size = curvature.step(step, "norms", key="scores"), curvature.batch_size_for("norms")
+    compiled, size = (
+        curvature.step(step, "norms", key="scores"),
+        curvature.sizer.for_gradients("norms"),
+    )
     # Replicas draw the batches' seeds ahead of this loop, so those have a generator of their own.
     [probes] = rng.spawn(1)
     for batch, found in each(compiled, curvature.batches(), size, linear.point, noise, rng=probes):

@@ -14,7 +14,6 @@ def training_and_validation(
     data: tuple[Any, Any, Any],
     validation_data: Any,
     validation_split: float,
-    *,
     expected: Expected,
     batch_size: int | None,
     steps: int | None,

@@ -12,6 +12,10 @@ from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.step import Step
 
+DEFAULT_BATCH_SIZE = 512
+SMALL_WORK = 2**26
+"""The bytes that a step may always take, however small `memory_budget` is."""
+
 
 class Feed(NamedTuple):
     """A padded batch as a step sees it."""
@@ -77,10 +81,10 @@ def each(
         yield batch, tf.nest.map_structure(lambda leaf, n=batch.size: leaf.numpy()[:n], result)
 
 
-def batch_size_within(budget: float, bytes_per_example: float, most: int) -> int:
-    """`most`, or the largest power of two under it that fits in the budget."""
+def batch_size_within(budget: float, bytes_per_example: float, max_size: int) -> int:
+    """Returns `max_size`, or the largest power of two under it that fits in the budget."""
     fitting = max(1, int(budget // max(bytes_per_example, 1)))
-    return most if fitting >= most else 1 << (fitting.bit_length() - 1)
+    return max_size if fitting >= max_size else 1 << (fitting.bit_length() - 1)
 
 
 def _feeds(

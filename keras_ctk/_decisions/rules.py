@@ -18,47 +18,63 @@ from keras_ctk._decisions.thresholds import (
     examples_for,
     examples_for_risk,
 )
-from keras_ctk._posterior.familiarity import Familiarity
-from keras_ctk._posterior.mixture import AnyPredictor
-from keras_ctk._posterior.predictor import Answer
+from keras_ctk._likelihoods.predictive import Prediction, Region
+from keras_ctk._likelihoods.regression import Quantities
+from keras_ctk._prediction.ensemble import Ensemble, Results
+from keras_ctk._prediction.familiarity import Familiarity
+from keras_ctk._prediction.predictor import Predictor
+from keras_ctk._prediction.summaries import Uncalibrated
 
-Rule = Callable[[Answer], Any]
+Rule = Callable[[list[Prediction]], Any]
+"""Makes decisions from the prediction of each head."""
 
 
 @dataclass(frozen=True, eq=False)
 class Decisions:
-    """For a predictor, with `scores` if it has been conformalized."""
+    """The rules of an ensemble. `scores` is None unless it has been conformalized."""
 
-    predictor: AnyPredictor
+    ensemble: Ensemble[Predictor]
     scores: Scores | None
     known: Familiarity | None = None
 
-    def regions(self, coverage: float, *, joint: bool = False, by_class: bool = False) -> Rule:
-        """For each head "lower" and "upper", or a "set"."""
+    def regions(self, coverage: float, joint: bool = False, by_class: bool = False) -> Rule:
+        """Returns the rule that gives each head its intervals or sets."""
         arguments.fraction("coverage", coverage)
         arguments.one_of("joint", joint, (False, True))
         if arguments.one_of("by_class", by_class, (False, True)):
             self._require_scores("`by_class=True`")
-        likelihoods, heads = self.predictor.likelihoods, self.predictor.linear.structure.heads
+        families, heads = self.ensemble.families, self.ensemble.signature.heads
         if self.scores is None:
             return partial(self._likely_regions, coverage, joint)
         thresholds = [
             _by_class(scores, head.width, coverage)
-            if by_class and likelihood.classifies
+            if by_class and family.classifies
             else _checked(self.scores.joint[:, None], coverage)
-            if joint and not likelihood.classifies
+            if joint and not family.classifies
             else _checked(scores.positions, coverage)
-            for likelihood, head, scores in zip(likelihoods, heads, self.scores.heads, strict=True)
+            for family, head, scores in zip(families, heads, self.scores.heads, strict=True)
         ]
-        triples = partial(zip, likelihoods, thresholds, strict=True)
-        return lambda answer: [each.region(found, limit) for each, limit, found in triples(answer)]
+        triples = partial(zip, families, thresholds, strict=True)
+        return lambda predictions: [
+            each.region(found, limit) for each, limit, found in triples(predictions)
+        ]
+
+    def quantiles(self, q: Any) -> Rule:
+        """Returns the rule that gives each head its quantiles at the levels `q`, or None."""
+        levels = np.asarray(q, np.float64)
+        if not np.all((levels > 0) & (levels < 1)):
+            raise ValueError(f"`q` must be between 0 and 1, such as [0.1, 0.5, 0.9]; got {q}.")
+        return lambda predictions: [
+            family.quantiles(found, levels) if isinstance(family, Quantities) else None
+            for family, found in zip(self.ensemble.families, predictions, strict=True)
+        ]
 
     def acceptance(self, risk: float, delta: float) -> Rule:
-        """One boolean for each example."""
+        """Returns the rule that says of each example whether it is accepted."""
         arguments.fraction("risk", risk)
         arguments.fraction("delta", delta)
-        likelihoods = self.predictor.likelihoods
-        if not any(likelihood.classifies for likelihood in likelihoods):
+        families = self.ensemble.families
+        if not any(family.classifies for family in families):
             raise ValueError(
                 "Acceptance is for classifiers, and this is a regression model. Use "
                 "`predict_interval`, and accept the intervals that are narrow enough."
@@ -71,10 +87,10 @@ class Decisions:
                 "or raise `risk`."
             )
         threshold = acceptance_threshold(scores.confidence, scores.wrong, risk, delta)
-        return lambda answer: confidence(likelihoods, answer) > threshold
+        return lambda predictions: confidence(families, predictions) > threshold
 
-    def familiarity(self) -> Rule:
-        """One p-value for each example, from an answer to the query "tuning"."""
+    def familiarity(self) -> Callable[[Results[Uncalibrated]], Tensor]:
+        """Returns the rule that gives each example a p-value."""
         if self.known is None:
             raise RuntimeError(
                 "`familiarity` compares inputs with the validation data, and this posterior keeps "
@@ -82,20 +98,22 @@ class Decisions:
                 "each member of a mixture, and again after `update`."
             )
         self.known.warn_if_conservative()
-        return partial(self.known.p_values, self.predictor)
+        return partial(self.known.p_values, self.ensemble)
 
-    def _likely_regions(self, coverage: float, joint: bool, answer: Answer) -> list[Any]:
-        """A joint one takes Šidák's level, which is safe for normals of any correlation."""
-        likelihoods, heads = self.predictor.likelihoods, self.predictor.linear.structure.heads
-        pairs = zip(likelihoods, answer, strict=True)
+    def _likely_regions(
+        self, coverage: float, joint: bool, predictions: list[Prediction]
+    ) -> list[Region]:
+        """A joint interval takes Šidák's level, which is safe for normals of any correlation."""
+        families, heads = self.ensemble.families, self.ensemble.signature.heads
+        pairs = zip(families, predictions, strict=True)
         counts = sum(_count(found) for each, found in pairs if joint and not each.classifies)
         regions = []
-        for likelihood, head, found in zip(likelihoods, heads, answer, strict=True):
+        for family, head, found in zip(families, heads, predictions, strict=True):
             level = tf.constant(coverage, tf.float64)
-            if joint and not likelihood.classifies:
-                shape = [-1, *[1] * (len(found["prediction"].shape) - 1)]
+            if joint and not family.classifies:
+                shape = [-1, *[1] * (len(found.mean.shape) - 1)]
                 level **= tf.reshape(1 / tf.maximum(counts, 1), shape)
-            regions.append(likelihood.likely_region(found, level, head.width))
+            regions.append(family.likely_region(found, level, head.width))
         return regions
 
     def _require_scores(self, what: str) -> Scores:
@@ -107,9 +125,9 @@ class Decisions:
         return self.scores
 
 
-def _count(found: dict[str, Tensor]) -> Tensor:
-    """Of each example's outputs that are not masked."""
-    counted = tf.cast(tf.ones_like(found["prediction"]) * found["mask"], tf.float64)
+def _count(found: Prediction) -> Tensor:
+    """Returns how many of each example's outputs are not masked."""
+    counted = tf.cast(tf.ones_like(found.mean) * found.mask, tf.float64)
     return tf.reduce_sum(tf.reshape(counted, [tf.shape(counted)[0], -1]), 1)
 
 

@@ -12,17 +12,18 @@ import tensorflow as tf
 
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
-from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._likelihoods.classifier import Classifier
+from keras_ctk._likelihoods.predictive import Prediction, Predictive
 from keras_ctk._likelihoods.scores import Scored, hard, wrong_share
 
 _POSITIONS = 16
 
 
 class HeadScores(NamedTuple):
-    """Of the examples that have a label for one output.
+    """The scores of the examples that have a label for one output.
 
     Attributes:
-        positions: (n, drawn positions, K or 1).
+        positions: The scores at each example's drawn positions, as (n, positions, K or 1).
         classes: For a classifier, each class that an example has.
         by_class: The score of one position of that class in that example.
     """
@@ -36,10 +37,10 @@ class Scores(NamedTuple):
     """What `conformalize` keeps.
 
     Attributes:
-        heads: For each output.
+        heads: The scores of each output.
         joint: Each example's largest score over all regression outputs.
-        confidence: That of each example that has a class label.
-        wrong: Whether any of its labels differs from the likeliest answer.
+        confidence: The result of `confidence` for each example that has a class label.
+        wrong: Whether any label of such an example differs from the likeliest answer.
     """
 
     heads: list[HeadScores]
@@ -81,13 +82,13 @@ def collect(batches: Iterable[list[Scored]], several: Sequence[bool], seed: int)
     return scores
 
 
-def confidence(likelihoods: Sequence[Likelihood], answer: Sequence[dict[str, Tensor]]) -> Tensor:
-    """Minus the log of an example's expected number of wrong decisions, which does not tie at 1."""
+def confidence(families: Sequence[Predictive], predictions: Sequence[Prediction]) -> Tensor:
+    """Returns −log of each example's expected number of errors, which does not tie near 0."""
     parts = []
-    for likelihood, parameters in zip(likelihoods, answer, strict=True):
-        if likelihood.classifies:
-            logs = tf.cast(likelihood.log_error_chances(parameters), tf.float64)
-            logs += tf.math.log(tf.cast(parameters.get("mask", 1.0), tf.float64))
+    for family, prediction in zip(families, predictions, strict=True):
+        if isinstance(family, Classifier):
+            logs = tf.cast(family.log_error_chances(prediction), tf.float64)
+            logs += tf.math.log(tf.cast(prediction.mask, tf.float64))
             parts.append(tf.reshape(logs, [tf.shape(logs)[0], -1]))
     return -tf.reduce_logsumexp(tf.concat(parts, 1), 1)
 
@@ -95,35 +96,35 @@ def confidence(likelihoods: Sequence[Likelihood], answer: Sequence[dict[str, Ten
 def any_wrong(scored: Sequence[Scored]) -> Tensor:
     """For each example, whether a label of these classifiers differs from the likeliest answer."""
     wrong = []
-    for likelihood, parameters, y, weight in scored:
-        answers = hard(parameters["logits"], likelihood.binary, 0.0)
-        shares = wrong_share(answers, y, likelihood.binary)
+    for family, prediction, y, weight in scored:
+        answers = hard(prediction.logits, family.binary, 0.0)
+        shares = wrong_share(answers, y, family.binary)
         wrong.append(tf.reduce_any((shares > 0) & (weight[..., 0] > 0), 1))
     return tf.reduce_any(wrong, 0)
 
 
 def _of_batch(scored: list[Scored], several: Sequence[bool], rng: np.random.Generator) -> Scores:
     heads, largest = [], np.full(len(scored[0].y), -np.inf)
-    for (likelihood, parameters, y, weight), many in zip(scored, several, strict=True):
-        values, labelled = likelihood.nonconformity(parameters, y), weight[..., 0] > 0
+    for (family, prediction, y, weight), many in zip(scored, several, strict=True):
+        values, labelled = family.nonconformity(prediction, y), weight[..., 0] > 0
         counts = labelled.sum(1, keepdims=True)
         drawn = (rng.random((len(y), _POSITIONS if many else 1)) * counts).astype(int)
         places = np.take_along_axis(np.argsort(~labelled, 1, kind="stable"), drawn, 1)
         positions = np.take_along_axis(values, places[..., None], 1)[counts[:, 0] > 0]
-        by_class = likelihood.class_nonconformity(parameters, y)
-        if by_class is None:
+        if not isinstance(family, Classifier):
             largest = np.maximum(largest, np.where(weight > 0, values, -np.inf).max((1, 2)))
             heads.append(HeadScores(positions, np.zeros(0, int), np.zeros(0)))
             continue
+        by_class = family.class_nonconformity(prediction, y)
         found = np.transpose(np.nonzero(~np.isnan(by_class) & labelled[..., None]))
         found = rng.permutation(found)
         found = found[np.unique(found[:, 0] * y.shape[-1] + found[:, 2], return_index=True)[1]]
         heads.append(HeadScores(positions, found[:, 2], by_class[*found.T]))
     joint = largest[largest > -np.inf]
-    classifiers = [each for each in scored if each.likelihood.classifies]
+    classifiers = [each for each in scored if each.family.classifies]
     if not classifiers:
         return Scores(heads, joint, np.zeros(0), np.zeros(0, bool))
-    sure = confidence([e.likelihood for e in classifiers], [e.parameters for e in classifiers])
+    sure = confidence([e.family for e in classifiers], [e.prediction for e in classifiers])
     kept = has_labels(classifiers)
     return Scores(heads, joint, sure.numpy()[kept], any_wrong(classifiers).numpy()[kept])
 

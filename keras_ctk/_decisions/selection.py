@@ -6,33 +6,30 @@ for many uncertain examples, and a near-duplicate of an earlier one gains next t
 """
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array
 from keras_ctk._data.batch import Batch, join, rebatch
+from keras_ctk._likelihoods.predictive import Prediction, Predictive
 from keras_ctk._network.last_hidden import mean_over_positions
-from keras_ctk._posterior.mixture import AnyPredictor
-from keras_ctk._posterior.predictor import Answer
 
 MOST_PICKS = 20_000
 _WIDTH, _DUPLICATE = 0.3, 0.02
 """Squared distances, as shares of the mean one."""
 _BLOCK = 256
-_READ = ("prediction", "aleatoric", "epistemic")
 
 
-def described(predictor: AnyPredictor, answer: Answer) -> Batch:
-    """Each example's features and uncertainty, from an answer to the query "features"."""
-    features, values = predictor.split(answer)[0][0]["features"], []
-    for likelihood, found in zip(predictor.likelihoods, answer, strict=True):
-        shape = len(features), found["mask"][0].size, -1
-        value = likelihood.label_value(
-            {k: v.reshape(shape) for k, v in found.items() if k in _READ}
-        )
-        values.append(np.mean(mean_over_positions(value, found["mask"]), -1))
+def described(families: Sequence[Predictive], predictions: list[Prediction]) -> Batch:
+    """Returns each example's features and uncertainty, from predictions that have features."""
+    features, values = predictions[0].features, []
+    for family, found in zip(families, predictions, strict=True):
+        shape = len(features), found.mask[0].size, -1
+        mean, aleatoric, epistemic = (np.reshape(each, shape) for each in found[:3])
+        value = family.label_value(Prediction(mean, aleatoric, epistemic))
+        values.append(np.mean(mean_over_positions(value, found.mask), -1))
     return Batch((features, np.mean(values, 0)))
 
 

@@ -1,35 +1,51 @@
-"""Traced functions, cached for each model, so that a second call does not trace again."""
+"""The cache of all that has been traced or compiled for a model. It lives as long as the model.
+
+Traced functions take the weights and the data as arguments, so the cache holds no posterior.
+"""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_ctk._base.types import Nest
+from keras_ctk._data.batch import example_shapes
 from keras_ctk._jacobian.products import Traces
 from keras_ctk._network.model_structure import ModelStructure
+from keras_ctk._network.network import Network, Reading
 from keras_ctk._network.suitability import check_model
 
-_known: "weakref.WeakKeyDictionary[keras.Model, tuple[Any, ModelStructure]]" = (
-    weakref.WeakKeyDictionary()
-)
-_traces: "weakref.WeakKeyDictionary[keras.Model, dict[Any, Traces]]" = weakref.WeakKeyDictionary()
+
+class _Entry(NamedTuple):
+    structure: ModelStructure
+    traces: dict[Any, Traces]
+
+
+_CACHE: "weakref.WeakKeyDictionary[keras.Model, dict[str, _Entry]]" = weakref.WeakKeyDictionary()
+"""For each model and each type of its inputs, the entry for the latest shape of those inputs."""
 
 
 def structure_of(model: keras.Model, x: Nest) -> ModelStructure:
-    """The structure for inputs like `x`: the one on record, unless the model has changed."""
+    """Returns the structure for inputs like `x`: the cached one, unless the model has changed."""
     check_model(model)
-    kind = repr(tf.nest.map_structure(lambda leaf: (leaf.dtype.str, leaf.shape[1:]), x))
-    if model in _known:
-        known_kind, structure = _known[model]
-        if known_kind == kind and structure.describes(model):
-            return structure
-    structure = ModelStructure(model, x)
-    _known[model], _traces[model] = (kind, structure), {}
-    return structure
+    entries = _CACHE.setdefault(model, {})
+    types = repr(tf.nest.map_structure(lambda leaf: leaf.dtype.str, x))
+    known = entries.get(types)
+    if known and example_shapes(known.structure.example) == example_shapes(x):
+        if known.structure.describes(model):
+            return known.structure
+        entries.clear()
+    entries[types] = entry = _Entry(ModelStructure(model, x), {})
+    return entry.structure
 
 
-def traces_of(model: keras.Model) -> dict[Any, Traces]:
-    """What has been traced so far for the structure on record."""
-    return _traces[model]
+def traces_of(
+    structure: ModelStructure, indices: tuple[int, ...], readings: tuple[Reading, ...]
+) -> Traces:
+    """Returns the traced functions for these variables of the model and readings of its heads."""
+    entries = list(_CACHE[structure.pure.model].values())
+    known = next((each.traces for each in entries if each.structure is structure), {})
+    if (indices, readings) not in known:
+        known[indices, readings] = Traces(Network(structure, indices, readings))
+    return known[indices, readings]

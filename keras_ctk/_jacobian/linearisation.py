@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import keras
@@ -12,34 +12,24 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import JitCompile, Nest, Outputs, Tensor
 from keras_ctk._base.warnings import warn
-from keras_ctk._data.batch import Batch, example_shapes, example_size, repeat_rows
+from keras_ctk._data.batch import example_shapes
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.replicas import replicas_for
-from keras_ctk._data.run import Feed, batch_size_within
-from keras_ctk._data.step import Compiled, Step
-from keras_ctk._data.traced import Traced
+from keras_ctk._data.step import XlaUse
 from keras_ctk._jacobian.cache import structure_of, traces_of
 from keras_ctk._jacobian.checks import move, typical_size
 from keras_ctk._jacobian.forward_difference import forward_differences
-from keras_ctk._jacobian.products import Products, Traces
+from keras_ctk._jacobian.products import Products
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._network.features import are_features
-from keras_ctk._network.identity import attributes
-from keras_ctk._network.internals import MODEL_LOCK
 from keras_ctk._network.model_structure import (
     ModelStructure,
-    expected_inputs,
-    first_rows,
-    plain_outputs,
 )
-from keras_ctk._network.network import Forward, Network, Reading, check_logits
+from keras_ctk._network.network import Forward, Reading, check_logits
+from keras_ctk._network.signature import Signature
 from keras_ctk._network.subset import Subset, resolve_subset
 from keras_ctk._network.suitability import check_finite_weights
 
 Space = Literal["connectivity", "weights"]
-SMALL_WORK = 2**26
-"""Bytes that a step may always take. They are part of the constant above `memory_budget`."""
-_ROW_BYTES = 128 * 2**20
 _MOST_COLUMNS = 4096
 
 
@@ -59,10 +49,13 @@ class Linearisation:
         use_prefix: Whether to look for a frozen prefix.
 
     Attributes:
-        factors: Those of `scaled_by_variable`, if that made this one.
-        dense_uses: The product that `dense` is made of.
+        signature: The model's inputs and outputs.
+        size: P, the number of weights that are perturbed.
+        factors: The factors on the variables, if `scaled_by_variable` made this linearisation.
+        dense_uses: The product that `dense` is computed from.
         prefix: The frozen prefix, if most of the network is one.
-        flow: Of the part of the network that a product has to run.
+        flow: The data flow of the part of the network that a product has to run.
+        xla_use: Whether the steps of this linearisation and its copies have all run under XLA.
     """
 
     def __init__(
@@ -89,36 +82,28 @@ class Linearisation:
         self.space = space
         indices, values = resolve_subset(structure, subset), values or structure.pure.snapshot()
         reads = tuple(each._replace(logits=each.logits and bool(h.activation)) for h, each in pairs)
-        known = traces_of(self.model)
-        if (indices, reads) not in known:
-            known[indices, reads] = Traces(Network(structure, indices, reads))
-        self._traces = known[indices, reads]
-        self.products = Products(self._traces, jit_compile, values, x, trusted)
-        self.prefix = self._traces.prefix(values) if use_prefix else None
+        self.traces = traces_of(structure, indices, reads)
+        self.products = Products(self.traces, jit_compile, values, x, trusted)
+        self.prefix = self.traces.prefix(values) if use_prefix else None
         self.flow = (self.prefix or structure).flow
-        self._replicas = replicas_for(self.model if wrapper is None else wrapper, self.model)
-        if self._replicas is not None:
-            self._replicas.check_alike(digest(values), "the same weights. Load them on each one")
+        self.replicas = replicas_for(self.model if wrapper is None else wrapper, self.model)
+        if self.replicas is not None:
+            self.replicas.check_alike(digest(values), "the same weights. Load them on each one")
         self.network = self.products.network
         self.size, self.dtype = self.network.size, self.network.dtype
         self.point = self._point(values)
-        self.probe = first_rows(x, max(len(tf.nest.flatten(structure.example)[0]), 1))
+        self.signature = Signature(structure, self.traces.forward, values, x, self.dtype)
         self.factors: list[float] | None = None
         shallow = set(indices) <= structure.last_layers() < structure.flow.reaching
         self.dense_uses = "jvp" if shallow and self.size <= _MOST_COLUMNS else "rows"
-        self._difference_step, self._growth = 0.0, 1.0
-        self._steps: list[Step] = []
-        self._verified: list[Any] = [None, None]  # Shared with its copies.
-        self._output_shapes = {
-            example_shapes(structure.example): [h.shape for h in structure.heads]
-        }
+        self._difference_step, self.xla_use = 0.0, XlaUse()
 
     def now(self) -> Self:
-        """The same linearisation at the model's present weights."""
+        """Returns the same linearisation at the model's present weights."""
         return self._with(point=self._point(self.structure.pure.snapshot()))
 
     def scaled(self, factors: Tensor) -> Self:
-        """With each column of J multiplied by its factor."""
+        """Returns a copy in which each column of J is multiplied by its factor."""
         return self._with(point=self.point._replace(scale=self.point.scale * factors))
 
     def scaled_by_variable(self, factors: list[float]) -> Self:
@@ -126,20 +111,20 @@ class Linearisation:
         return self.scaled(np.repeat(factors, sizes))._with(factors=factors)
 
     def with_scale(self, scale: Tensor) -> Self:
-        """With J = ∂f/∂θ·diag(`scale`)."""
+        """Returns a copy in which J = ∂f/∂θ·diag(`scale`)."""
         return self._with(point=self.point._replace(scale=tf.cast(scale, self.dtype)))
 
     def for_few_passes(self) -> Self:
         return self._with(products=self.products.for_few_passes())
 
     def by_differences(self, step: float) -> Self:
-        """With `jvp` as a forward difference of this step."""
+        """Returns a copy whose `jvp` is a forward difference with this step, unless that is 0."""
         return self._with(_difference_step=step)
 
     def checked_on(self, x: Nest) -> Self:
-        """With these inputs for the self-checks that have not been run yet."""
+        """Returns a copy that uses these inputs for the self-checks that are still to run."""
         given = self.products.jit_compile, self.point.values, x, self.products.passed()
-        return self._with(products=Products(self._traces, *given))
+        return self._with(products=Products(self.traces, *given))
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)
@@ -151,19 +136,11 @@ class Linearisation:
         return bool(self.prefix) and example_shapes(x) == example_shapes(self.structure.example)
 
     def features(self, point: Point, x: Nest) -> Nest:
-        """What the products take in place of `x`, which may be `x` itself."""
+        """Returns the frozen prefix's features of `x`, or `x` itself. The products take either."""
         return self.prefix.features(point.values, x) if self.prefix and self.has_features(x) else x
 
     def forward(self, point: Point, x: Nest) -> Forward:
         return self.products.forward(point.values, x)
-
-    def with_last_hidden(self, point: Point, x: Nest) -> tuple[Forward, list[Tensor]]:
-        return self._traces.last_hidden(point.values, x)
-
-    def masks(self, x: Nest) -> list[Tensor]:
-        """Those of `forward`, from a graph that leaves out what they do not need."""
-        masks = self.traced(lambda x, point: self.forward(point, x).masks, key="masks")
-        return masks(x, self.point)
 
     def jvp(self, point: Point, x: Nest, vectors: Tensor) -> list[Tensor]:
         if self._difference_step:
@@ -183,7 +160,7 @@ class Linearisation:
         return self.products.route("squares").function(point, x, cotangents)
 
     def dense(self, point: Point, x: Nest) -> list[Tensor]:
-        """All of J, for each head as (B, T, K, P)."""
+        """Returns all of J, for each head as (B, T, K, P)."""
         if self.dense_uses == "jvp":  # Column by column, the layers before are run only once.
             columns = self.jvp(point, x, tf.eye(self.size))
             shape = [None, None, None, self.size]
@@ -203,120 +180,15 @@ class Linearisation:
             for part, output in zip(parts, outputs, strict=True)
         ]
 
-    def step(
-        self,
-        function: Callable[..., Nest],
-        *uses: str,
-        key: Hashable = None,
-        inputs_only: bool = False,
-    ) -> Step:
-        """Compile a function that uses these products, with XLA if all of them allow it.
-
-        `key` must name the function and everything that it reads besides its arguments and this
-        network. Later steps with the same key are then neither traced nor compiled again.
-        """
-
-        def configuration() -> tuple[JitCompile, Compiled]:
-            routes = [self.products.route(product) for product in uses]
-            mode = all(route.xla for route in routes) and self.products.jit_compile
-            return mode, self._shared(key and (key, *(route.name for route in routes)))
-
-        def recover(error: Exception, feed: Feed) -> tuple[JitCompile, Compiled] | None:
-            return configuration() if self.fall_back(uses, feed.x, error) else None
-
-        self._steps.append(Step(function, *configuration(), self._replicas, recover, inputs_only))
-        return self._steps[-1]
-
-    def fall_back(self, uses: Sequence[str], x: Nest, error: Exception) -> bool:
-        """Whether a product that has failed on `x` now has another route."""
-        try:
-            self.forward(self.point, x)
-        except tf.errors.OpError as cause:
-            raise ValueError(
-                "The model cannot be called on some of `x`. Check its shape and its range, such "
-                f"as that of an embedding's indices. TensorFlow says: {cause.message[-400:]}"
-            ) from cause
-        return self.products.fall_back(uses, error)
-
-    def plain_step(self, function: Callable[..., Nest], key: Hashable) -> Step:
-        """A step without XLA: a single forward pass is over before it would have compiled."""
-        return Step(function, False, self._shared(key), self._replicas)
-
-    def traced(self, function: Callable[..., Nest], *uses: str, key: Hashable) -> Traced:
-        """A plain graph of `(x, *args)` for any number of inputs, shared by key with the steps."""
-        shared = self._shared((key, *(self.products.route(each).name for each in uses)))
-        return Traced(function, (1,), graphs=shared.graphs, fixed_after=1)
-
-    def _shared(self, key: Hashable) -> Compiled:
-        return self._traces.steps.setdefault(key, Compiled()) if key else Compiled()
-
-    @property
-    def uses_xla(self) -> bool:
-        """Whether every step so far runs under XLA."""
-        return all(step.jit_compile for step in self._steps)
-
-    def output_shapes(self, x: Nest) -> list[tuple[int, ...]]:
-        """The outputs' shapes for one example of `x`. Refuses inputs that the model cannot take."""
-        x = self.structure.example if are_features(x) else x
-        layout = example_shapes(x)
-        if layout not in self._output_shapes:
-            first = tf.nest.map_structure(lambda leaf: leaf[:1], x)
-            # An untraced call words the error, and takes long for each length of a sequence.
-            if expected_inputs(self.model).accepts(first):
-                outputs = self.forward(self.point, first).native
-            else:
-                outputs = plain_outputs(self.structure.pure, self.point.values, first)
-            self._output_shapes[layout] = [tuple(output.shape[1:]) for output in outputs]
-        return self._output_shapes[layout]
-
-    def output_size(self, x: Nest) -> int:
-        """How many numbers the model gives for one example of `x`."""
-        return sum(map(math.prod, self.output_shapes(x)))
-
-    def each_output(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Each example once for each of its outputs, whose number is in `extra`."""
-        for batch in batches:
-            counts = np.full(batch.size, self.output_size(batch.x))
-            size = batch_size_within(SMALL_WORK, 8 * example_size(batch), max(256, batch.size))
-            for piece, numbers in repeat_rows(batch, counts, size):
-                yield piece._replace(extra=numbers)
-
-    def product_batch_size(
-        self, vectors: int, budget: float, most: int, features: bool = False
-    ) -> int:
-        """A batch size at which products with this many vectors stay well inside the budget."""
-        numbers = self.flow.activations * (vectors + 2) + self._prefix_activations(features)
-        return self._batch_size(budget, budget / 8, numbers, most)
-
-    def batch_size_for(self, product: str, budget: float, most: int, features: bool = False) -> int:
-        """The same for per-example gradients. They are slower once they outgrow the caches."""
-        numbers = self.size + 3 * self.flow.activations + self._prefix_activations(features)
-        whole = self.flow.reaching <= set(self.network.indices)
-        if product != "rows" and whole and self.products.route(product).name == "vectorised":
-            numbers -= self.flow.factored
-        return self._batch_size(budget, min(budget / 8, _ROW_BYTES), numbers, most)
-
-    def for_inputs_of(self, size: int) -> Self:
-        """With batch sizes for examples of this many numbers. Attention grows with its square."""
-        ratio = max(size / max(example_size(self.structure.example), 1), 1)
-        return self._with(_growth=ratio ** (2 if self.structure.flow.attention else 1))
-
-    def _batch_size(self, budget: float, share: float, numbers: float, most: int) -> int:
-        needed = numbers * self._growth * self.dtype.size
-        remedy = "Lower `num_samples`, use shorter or smaller inputs"
-        arguments.within_budget("A single example", needed, max(budget, SMALL_WORK), remedy)
-        return batch_size_within(share, needed, most)
-
-    def _prefix_activations(self, features: bool) -> float:
-        return 0.0 if features or self.prefix is None else self.structure.flow.activations
-
     def warn_if_flat(self) -> None:
         """Warn if the outputs ignore the weights on many inputs."""
         rng = np.random.default_rng(0)
         size = typical_size(self.network, self.point.values) * (self.point.scale.numpy() != 0)
         step = (0.01 * size * rng.choice([-1, 1], self.size)).astype(size.dtype)
         moved = self.point._replace(values=move(self.network, self.point.values, step))
-        before, after = (self.forward(point, self.probe).outputs for point in (self.point, moved))
+        before, after = (
+            self.forward(point, self.signature.probe).outputs for point in (self.point, moved)
+        )
         flat = np.all([np.all(a == b, axis=(1, 2)) for a, b in zip(before, after, strict=True)], 0)
         if flat.mean() >= 0.25:
             warn(
@@ -326,25 +198,6 @@ class Linearisation:
                 "no connectivity. Use a model that ends before that activation, or a wider "
                 "`subset`."
             )
-
-    def check_if_traced(self) -> None:
-        """A new trace shows the model as it is now, with any change to a global that it reads."""
-        if self._verified[0] != self.structure.pure.calls:
-            self.check_unchanged()
-
-    def check_unchanged(self) -> None:
-        """Refuse to go on if the model, given the snapshot's weights, is another function."""
-        with MODEL_LOCK, tf.init_scope():
-            if self._verified == [self.structure.pure.calls, attributes(self.model)]:
-                return
-            if self.structure.is_same_function():
-                self._verified[:] = self.structure.pure.calls, attributes(self.model)
-                return
-        raise RuntimeError(
-            f"The model {self.model.name!r} has changed since `fit` in more than its weights, "
-            "for instance by a new `adapt`. The posterior belongs to the old function: call "
-            "`fit` again."
-        )
 
     def _point(self, values: list[Tensor]) -> Point:
         theta = self.network.flatten(self.network.chosen(values))

@@ -14,8 +14,10 @@ from keras_ctk._curvature.ggn import check_finite
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._data.run import Feed, each
+from keras_ctk._jacobian.batch_sizer import BatchSizer
 from keras_ctk._jacobian.linearisation import Linearisation, Space, linearise, unit_cotangents
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._jacobian.steps import product_step
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.subset import Subset
 from keras_ctk._network.suitability import check_model
@@ -136,7 +138,7 @@ def neural_tangent_kernel(model: keras.Model, x1: Any, x2: Any = None, **options
 
 def _shape(linear: Linearisation, examples: Examples) -> tuple[int, int]:
     """Returns the number of examples, and the number of output values for each."""
-    sizes = {linear.output_size(batch.x) for batch in examples}
+    sizes = {linear.signature.output_size(batch.x) for batch in examples}
     if len(sizes) > 1:
         raise ValueError(
             "The outputs differ in length from batch to batch, so the kernel is not one array. Pad "
@@ -157,8 +159,8 @@ class _Rows:
             return linear.rows(point, feed.x, list(map(tf.multiply, units, forward.masks)))
 
         self._linear, self._height = linear, height
-        self._step = linear.step(step, "rows", key="kernel rows")
-        self._size = linear.batch_size_for("rows", budget, batch_size or 256)
+        self._step = product_step(linear, step, "rows", key="kernel rows")
+        self._size = BatchSizer(linear, budget, batch_size or 256).for_gradients("rows")
 
     def groups(self, examples: Examples) -> list[tuple[slice, tuple[Batch, slice]]]:
         """Divides the rows into blocks, without computing them.
@@ -166,7 +168,7 @@ class _Rows:
         Each block is described as `(rows of the kernel, (batch, rows of the batch's Jacobian))`.
         """
         found, start = [], 0
-        outputs = self._linear.output_size(examples.probe.x)
+        outputs = self._linear.signature.output_size(examples.probe.x)
         for batch in rebatch(examples, max(1, self._height // outputs)):
             count = batch.size * outputs
             for low, high in itertools.pairwise([*range(0, count, self._height), count]):
@@ -177,7 +179,10 @@ class _Rows:
     def block(self, group: tuple[Batch, slice]) -> Array:
         """Computes one block of J, with shape (rows, P)."""
         batch, rows = group
-        places, outputs = np.arange(rows.start, rows.stop), self._linear.output_size(batch.x)
+        places, outputs = (
+            np.arange(rows.start, rows.stop),
+            self._linear.signature.output_size(batch.x),
+        )
         pieces = (
             batch.take(part // outputs)._replace(extra=(part % outputs).astype(np.int32))
             for part in np.array_split(places, -(-len(places) // self._size))

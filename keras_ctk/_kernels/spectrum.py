@@ -12,11 +12,11 @@ from keras_ctk._base.devices import full_float32
 from keras_ctk._base.results import Result
 from keras_ctk._base.types import Array, JitCompile, Outputs
 from keras_ctk._base.warnings import warn
-from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE, Curvature, Settings
-from keras_ctk._curvature.labelling import Labeller
+from keras_ctk._curvature.ggn import Curvature, Settings
 from keras_ctk._curvature.spectrum import quadrature
 from keras_ctk._data.examples import open_examples
 from keras_ctk._jacobian.linearisation import Space, linearise
+from keras_ctk._labelling import Labeller
 from keras_ctk._likelihoods.families.gaussian import Gaussian
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._linalg.lanczos import Quadrature
@@ -148,21 +148,20 @@ def kernel_spectrum(
     check_model(model)
     examples = open_examples((x,), expected_inputs(model), steps, batch_size, labelled=False)
     linear = linearise(model, examples.probe.x, subset, outputs, space, jit_compile, True)
-    linear = linear.for_inputs_of(examples.largest)
     linear.warn_if_flat()
     # JᵀJ has the kernel's positive eigenvalues, and is the curvature of a squared loss.
     noise, probes = np.ones(len(linear.structure.heads)), max(top, _MIN_PROBES)
     settings = Settings(
         noise=noise,
         num_samples=probes,
-        rtol=arguments.positive("rtol", rtol),
-        max_iterations=arguments.whole("max_iterations", max_iterations),
-        batch_size=batch_size or DEFAULT_BATCH_SIZE,
+        rtol=rtol,
+        max_iterations=max_iterations,
+        given_batch_size=batch_size,
         memory_budget=memory_budget,
         seed=seed,
     )
-    labeller = Labeller(linear, [Gaussian()] * len(noise), optional=True)
-    curvature = Curvature.of(labeller, examples, settings).with_totals()
+    labeller = Labeller(linear.signature, [Gaussian()] * len(noise), optional=True)
+    curvature = Curvature(linear, labeller, examples, settings).with_features().with_totals()
 
     def enough(found: Quadrature) -> bool:
         settled = np.all(found.errors[:top] <= rtol * found.gauss.nodes[:top])

@@ -12,22 +12,22 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods import labels
-from keras_ctk._likelihoods.base import DRAWS, Calibration, Likelihood
+from keras_ctk._likelihoods.base import DRAWS, Calibration
+from keras_ctk._likelihoods.classifier import Classifier, mixed_classes
 from keras_ctk._likelihoods.distributions import (
     CategoricalPrediction,
     PositionsPrediction,
     per_example,
 )
-from keras_ctk._likelihoods.mixture_distributions import log_mean, of_classes
+from keras_ctk._likelihoods.mixture_distributions import log_mean
+from keras_ctk._likelihoods.predictive import Prediction, Region
 from keras_ctk._likelihoods.scores import hard, sums_before
 
 _LEAST = 1e-33
 
 
-class OverClasses(Likelihood):
+class OverClasses(Classifier):
     """Predicts by averaging the softmax over fixed draws from the Gaussian over the outputs."""
-
-    classifies = True
 
     def why_unsuited(self, width: int, classes_last: bool) -> str | None:
         if width < 2:
@@ -45,7 +45,7 @@ class OverClasses(Likelihood):
         return calibration.temperature
 
     def _logits(self, mean: Tensor, root: Tensor, calibration: Calibration, draws: int) -> Tensor:
-        """(K, B, T, draws). Reductions over a short axis are fastest when it comes first."""
+        """Returns draws of the logits as (K, B, T, draws), since K is summed fastest there."""
         dtype = mean.dtype
         root = narrow_root(root - tf.reduce_mean(root, -2, keepdims=True))
         gain = 1 / self.temperature(calibration)
@@ -59,7 +59,7 @@ class OverClasses(Likelihood):
         chosen = tf.argmax(self._logits(mean, root, calibration, DRAWS), 0)
         return tf.reduce_mean(tf.one_hot(chosen, mean.shape[-1], dtype=mean.dtype), -2)
 
-    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Prediction:
         logits = self._logits(mean, root, calibration, self.draws)
         logits -= tf.stop_gradient(tf.reduce_max(logits, 0))
         weights = tf.exp(logits)
@@ -72,65 +72,43 @@ class OverClasses(Likelihood):
         log_probs = tf.transpose(tf.where(probs > _LEAST, log_probs, bound), [1, 2, 0])
         aleatoric = tf.reduce_mean(log_sums - tf.reduce_sum(each * logits, 0), -1, keepdims=True)
         total = -tf.reduce_sum(tf.exp(log_probs) * log_probs, -1, keepdims=True)
-        return {
-            "prediction": tf.exp(log_probs),
-            "logits": log_probs,
-            "aleatoric": aleatoric,
-            "epistemic": tf.nn.relu(total - aleatoric),
-        }
+        epistemic = tf.nn.relu(total - aleatoric)
+        return Prediction(tf.exp(log_probs), aleatoric, epistemic, logits=log_probs)
 
-    def mix(self, members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        logs = log_mean([each["logits"] for each in members])
-        found = {"prediction": tf.exp(logs), "logits": logs}
-        return found | mixed_entropies(members, -tf.exp(logs) * logs)
+    def mix(self, members: Sequence[Prediction]) -> Prediction:
+        logs = log_mean([each.logits for each in members])
+        return mixed_classes(members, tf.exp(logs), logs, -tf.exp(logs) * logs)
 
-    def mixture_distribution(self, parameters: dict[str, Tensor], members: list[Any]) -> Any:
-        return of_classes(self.distribution(parameters), members)
+    def label_value(self, prediction: Prediction) -> Array:
+        """Returns 1 minus the margin between the two likeliest classes."""
+        return np.asarray(1 - np.diff(np.partition(prediction.mean, -2)[..., -2:]))
 
-    def label_value(self, parameters: dict[str, Array]) -> Array:
-        """1 less the margin between the two likeliest classes."""
-        return np.asarray(1 - np.diff(np.partition(parameters["prediction"], -2)[..., -2:]))
+    def predictive_loss(self, prediction: Prediction, y: Tensor) -> Tensor:
+        return -y * prediction.logits
 
-    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        return -y * parameters["logits"]
+    def nonconformity(self, prediction: Prediction, y: Array) -> Array:
+        return -np.take_along_axis(np.asarray(prediction.logits), self.classes(y), -1)
 
-    def nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
-        return -np.take_along_axis(np.asarray(parameters["logits"]), self.classes(y), -1)
+    def class_nonconformity(self, prediction: Prediction, y: Array) -> Array:
+        return np.where(self.classes(y) == np.arange(y.shape[-1]), -prediction.logits, np.nan)
 
-    def class_nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
-        return np.where(self.classes(y) == np.arange(y.shape[-1]), -parameters["logits"], np.nan)
-
-    def region(self, parameters: dict[str, Tensor], threshold: Tensor) -> dict[str, Tensor]:
-        return {"set": -tf.cast(parameters["logits"], tf.float64) <= threshold}
-
-    def likely_region(
-        self, parameters: dict[str, Tensor], coverage: Tensor, width: int
-    ) -> dict[str, Tensor]:
-        p = tf.cast(parameters["prediction"], tf.float64)
+    def likely_region(self, prediction: Prediction, coverage: Tensor, width: int) -> Region:
+        p = tf.cast(prediction.mean, tf.float64)
         return {"set": sums_before(p, p) < coverage}
 
-    def covers(self, region: dict[str, Tensor], y: Tensor) -> Tensor:
+    def covers(self, region: Region, y: Tensor) -> Tensor:
         return tf.reduce_any(region["set"] & (hard(y, False) > 0), -1, keepdims=True)
 
-    def log_error_chances(self, parameters: dict[str, Tensor]) -> Tensor:
-        logs = parameters["logits"]
+    def log_error_chances(self, prediction: Prediction) -> Tensor:
+        logs = prediction.logits
         return tf.where(hard(logs, False) > 0, tf.constant(-math.inf, logs.dtype), logs)
 
-    def distribution(self, parameters: dict[str, Tensor]) -> Any:
-        categorical = CategoricalPrediction(logits=parameters["logits"])
+    def distribution(self, prediction: Prediction) -> Any:
+        categorical = CategoricalPrediction(logits=prediction.logits)
         categorical.ignore_class = self.ignore_class
-        if parameters["logits"].shape.rank == 2:
+        if prediction.logits.shape.rank == 2:
             return categorical
-        return per_example(PositionsPrediction, categorical, parameters["mask"][..., 0])
-
-
-def mixed_entropies(members: Sequence[dict[str, Tensor]], terms: Tensor) -> dict[str, Tensor]:
-    """`terms` add up to the mixture's entropy. With them come the members' mean votes, if any."""
-    names = {"aleatoric", "votes"} & set(members[0])
-    found = {name: tf.reduce_mean([each[name] for each in members], 0) for name in names}
-    if len(terms.shape) > len(found["aleatoric"].shape):
-        terms = tf.reduce_sum(terms, -1)
-    return found | {"epistemic": tf.nn.relu(terms - found["aleatoric"])}
+        return per_example(PositionsPrediction, categorical, prediction.mask[..., 0])
 
 
 def narrow_root(root: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ Poisson count it is then negative binomial, and otherwise it is the one of the s
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
@@ -15,18 +15,23 @@ from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods import labels
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._likelihoods.distributions import CountPrediction, per_example, tfd
-from keras_ctk._likelihoods.regression import output_variance
+from keras_ctk._likelihoods.predictive import Prediction
+from keras_ctk._likelihoods.regression import Regression, from_variances, output_variance
 from keras_ctk._likelihoods.tails import FromTails
 
 LEAST_DISPERSION = 1e-8
 
 
+class _Parameters(NamedTuple):
+    dispersion: Tensor
+
+
 @dataclass(frozen=True)
-class Counts(FromTails):
+class Counts(FromTails, Regression):
     """`dispersion` is the one in the curvature. Predictions take the calibration's shape."""
 
     has_noise = False
-    whole, least = True, 0.0
+    is_discrete, min_label = True, 0.0
     domain = (
         "For counts the output is the rate, which must be positive: end the model with an "
         '"exponential" or "softplus" activation.'
@@ -54,38 +59,32 @@ class Counts(FromTails):
     def root(self, f: Tensor, z: Tensor) -> Tensor:
         return z * tf.math.rsqrt(tf.exp(-f) + self.dispersion)
 
-    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Prediction:
         rate, relative = (
             tf.exp(tf.cast(mean, tf.float64)),
             output_variance(root, calibration.spread),
         )
         own = calibration.shape * (1 + relative)
-        aleatoric, epistemic = rate + own * rate**2, relative * rate**2
-        return {
-            "prediction": rate,
-            "dispersion": own + relative + LEAST_DISPERSION,
-            "stddev": tf.sqrt(aleatoric + epistemic),
-            "aleatoric": aleatoric,
-            "epistemic": epistemic,
-        }
+        extra = _Parameters(own + relative + LEAST_DISPERSION)
+        return from_variances(rate, rate + own * rate**2, relative * rate**2, extra)
 
-    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        return count_loss(*_rate_and_dispersion(parameters), tf.cast(y, tf.float64))
+    def predictive_loss(self, prediction: Prediction, y: Tensor) -> Tensor:
+        return count_loss(*_rate_and_dispersion(prediction), tf.cast(y, tf.float64))
 
-    def distribution(self, parameters: dict[str, Tensor]) -> Any:
+    def distribution(self, prediction: Prediction) -> Any:
         """In float64, without which one that is nearly Poisson has no precision left."""
-        rate, dispersion = _rate_and_dispersion(parameters)
+        rate, dispersion = _rate_and_dispersion(prediction)
         each = tfd.NegativeBinomial(1 / dispersion, logits=tf.math.log(rate * dispersion))
-        mask = tf.cast(parameters["mask"], tf.float64)
+        mask = tf.cast(prediction.mask, tf.float64)
         return per_example(CountPrediction, each, mask, self.ignore_class)
 
-    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        rate, dispersion = _rate_and_dispersion(parameters)
+    def at_most(self, prediction: Prediction, y: Tensor) -> Tensor:
+        rate, dispersion = _rate_and_dispersion(prediction)
         below = tf.math.betainc(1 / dispersion, tf.maximum(y, 0) + 1, 1 / (1 + rate * dispersion))
         return tf.where(y < 0, tf.zeros_like(y), below)
 
-    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        rate, dispersion = _rate_and_dispersion(parameters)
+    def at_least(self, prediction: Prediction, y: Tensor) -> Tensor:
+        rate, dispersion = _rate_and_dispersion(prediction)
         odds = rate * dispersion
         above = tf.math.betainc(tf.maximum(y, 1), 1 / dispersion, odds / (1 + odds))
         return tf.where(y < 1, tf.ones_like(y), above)
@@ -98,7 +97,5 @@ def count_loss(rate: Tensor, dispersion: Tensor, y: Tensor) -> Tensor:
     return (y + total) * tf.math.log1p(odds) - y * tf.math.log(odds) - ways
 
 
-def _rate_and_dispersion(parameters: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    return tf.cast(parameters["prediction"], tf.float64), tf.cast(
-        parameters["dispersion"], tf.float64
-    )
+def _rate_and_dispersion(prediction: Prediction) -> tuple[Tensor, Tensor]:
+    return tf.cast(prediction.mean, tf.float64), tf.cast(prediction.extra.dispersion, tf.float64)

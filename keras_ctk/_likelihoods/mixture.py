@@ -1,68 +1,47 @@
-"""The predictions of several regression models as one."""
+"""The predictive distribution of a mixture of regression models."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from keras_ctk._base.types import Tensor
-from keras_ctk._likelihoods.base import Likelihood
 from keras_ctk._likelihoods.mixture_distributions import log_mean
+from keras_ctk._likelihoods.predictive import Prediction, Predictive
+from keras_ctk._likelihoods.regression import Quantities
 from keras_ctk._likelihoods.tails import FromTails
 
 
-@dataclass(frozen=True)
 class RegressionMixture(FromTails):
-    """It only reads predictions, whose parameters hold each member's as `joined` names them."""
+    """Reads predictions that hold one prediction for each of its members."""
 
-    name = "mixture"
-    has_noise = False
-
-    members: tuple[Any, ...] = ()
+    def __init__(self, members: Sequence[Quantities]) -> None:
+        self._members = members
 
     @property
-    def whole(self) -> bool:
-        return bool(self.members[0].whole)
+    def is_discrete(self) -> bool:
+        return self._members[0].is_discrete
 
     @property
-    def least(self) -> float:
-        return float(self.members[0].least)
+    def min_label(self) -> float:
+        return self._members[0].min_label
 
-    def targets(self, *args: Any) -> Any:
-        return self.members[0].targets(*args)
-
-    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+    def predictive_loss(self, prediction: Prediction, y: Tensor) -> Tensor:
         """One member gives all the units of a position, which share the result equally."""
-        terms = self._each(parameters, lambda member, own: member.predictive_loss(own, y))
+        terms = (member.predictive_loss(own, y) for member, own in self._pairs(prediction))
         joint = -log_mean([-tf.reduce_sum(each, -1, keepdims=True) for each in terms])
         return tf.broadcast_to(joint / y.shape[-1], tf.shape(y))
 
-    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        return tf.reduce_mean(self._each(parameters, lambda each, own: each.at_most(own, y)), 0)
+    def at_most(self, prediction: Prediction, y: Tensor) -> Tensor:
+        return tf.reduce_mean([each.at_most(own, y) for each, own in self._pairs(prediction)], 0)
 
-    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        return tf.reduce_mean(self._each(parameters, lambda each, own: each.at_least(own, y)), 0)
+    def at_least(self, prediction: Prediction, y: Tensor) -> Tensor:
+        return tf.reduce_mean([each.at_least(own, y) for each, own in self._pairs(prediction)], 0)
 
-    def _each(self, parameters: dict[str, Tensor], function: Callable[..., Tensor]) -> list[Tensor]:
-        return [function(each, of_member(parameters, m)) for m, each in enumerate(self.members)]
-
-    def _only_members(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("A mixture has no outputs of its own. Ask its members.")
-
-    loss = score = root = predictive = distribution = _only_members
+    def _pairs(self, prediction: Prediction) -> Iterator[tuple[Quantities, Prediction]]:
+        return zip(self._members, prediction.members, strict=True)
 
 
-def joined(members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {f"{m}/{name}": t for m, own in enumerate(members) for name, t in own.items()}
-
-
-def of_member(parameters: dict[str, Tensor], member: int) -> dict[str, Tensor]:
-    prefix = f"{member}/"
-    return {k.removeprefix(prefix): v for k, v in parameters.items() if k.startswith(prefix)}
-
-
-def mixture_of(members: Sequence[Likelihood]) -> Likelihood:
-    """What reads the parameters that `Likelihood.mix` gives. Mixed classes are classes again."""
-    first = members[0]
-    return first if first.classifies else RegressionMixture(first.ignore_class, members=(*members,))
+def mixture_of(members: Sequence[Any]) -> Predictive:
+    """Returns the family of a mixture of likelihoods. Mixed class probabilities need no other."""
+    return members[0] if len(members) == 1 or members[0].classifies else RegressionMixture(members)

@@ -3,37 +3,66 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods import labels
-from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._likelihoods.mixture_distributions import MixturePrediction
+from keras_ctk._likelihoods.predictive import Prediction, Predictive, Region
 
 
-class Regression(Likelihood):
+class Quantities(Predictive):
+    """Predictive distributions over numbers, which have a CDF and quantiles."""
+
     classifies = False
-    served: ClassVar = {"mean": "prediction", "stddev": "stddev"}
 
     @property
-    def whole(self) -> bool:
+    def is_discrete(self) -> bool:
         """Whether the labels are whole numbers."""
         return False
 
     @property
-    def least(self) -> float:
-        """No label is smaller."""
+    def min_label(self) -> float:
+        """The lower end of the range of the labels."""
         return -math.inf
 
     @abc.abstractmethod
-    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        """P(Y ≤ y), in float64 as y is."""
+    def at_most(self, prediction: Prediction, y: Tensor) -> Tensor:
+        """Returns P(Y ≤ y). Both y and the result are float64."""
 
     @abc.abstractmethod
-    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        """P(Y ≥ y)."""
+    def at_least(self, prediction: Prediction, y: Tensor) -> Tensor:
+        """Returns P(Y ≥ y)."""
+
+    @abc.abstractmethod
+    def quantiles(self, prediction: Prediction, levels: Array) -> Array:
+        """Returns the predictive quantiles, with the axes of `levels` first."""
+
+    @abc.abstractmethod
+    def crps(self, prediction: Prediction, y: Tensor) -> Tensor:
+        """Returns ∫(F(t) − [t ≥ y])² dt for the predictive distribution F of each label."""
+
+    def served(self, prediction: Prediction) -> dict[str, Tensor]:
+        return {"mean": prediction.mean, "stddev": prediction.stddev}
+
+    def covers(self, region: Region, y: Tensor) -> Tensor:
+        return (region["lower"] <= y) & (y <= region["upper"])
+
+    def label_value(self, prediction: Prediction) -> Array:
+        # Heavy tails may have no variance.
+        noise = np.nan_to_num(prediction.aleatoric, posinf=1)
+        return self.mutual_information(noise + 1e-30, prediction.epistemic)
+
+    def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:
+        return np.log1p(epistemic / aleatoric) / 2
+
+
+class Regression(Quantities, Likelihood):
+    """A likelihood whose labels are numbers."""
 
     def tuned_parameters(self, width: int) -> dict[str, bool]:
         scales = dict.fromkeys(["noise", "spread"], width > 1) if self.has_noise else {}
@@ -42,30 +71,25 @@ class Regression(Likelihood):
     def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
         return labels.like_output(y, shape, width, self.ignore_class)
 
-    def covers(self, region: dict[str, Tensor], y: Tensor) -> Tensor:
-        return (region["lower"] <= y) & (y <= region["upper"])
+    def unfamiliarity(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
+        variance = tf.cast(tf.reduce_sum(tf.square(root), [-2, -1]), tf.float64)
+        return tf.stack([variance, variance], -1)
 
-    def mix(self, members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        means, aleatoric, within = (
-            tf.stack([each[name] for each in members])
-            for name in ("prediction", "aleatoric", "epistemic")
-        )
-        aleatoric = tf.reduce_mean(aleatoric, 0)
+    def mix(self, members: Sequence[Prediction]) -> Prediction:
+        means, aleatoric, within = map(tf.stack, zip(*(each[:3] for each in members), strict=True))
         epistemic = tf.reduce_mean(within, 0) + tf.math.reduce_variance(means, 0)
-        return {
-            "prediction": tf.reduce_mean(means, 0),
-            "stddev": tf.sqrt(aleatoric + epistemic),
-            "aleatoric": aleatoric,
-            "epistemic": epistemic,
-        }
+        return from_variances(tf.reduce_mean(means, 0), tf.reduce_mean(aleatoric, 0), epistemic)
 
-    def label_value(self, parameters: dict[str, Array]) -> Array:
-        # Heavy tails may have no variance.
-        noise = np.nan_to_num(parameters["aleatoric"], posinf=1)
-        return self.mutual_information(noise + 1e-30, parameters["epistemic"])
+    def mixture_distribution(self, mixed: Prediction, members: list[Any]) -> Any:
+        return MixturePrediction(members)
 
-    def mutual_information(self, aleatoric: Array, epistemic: Array) -> Array:
-        return np.log1p(epistemic / aleatoric) / 2
+
+def from_variances(
+    mean: Tensor, aleatoric: Tensor, epistemic: Tensor, extra: Any = ()
+) -> Prediction:
+    """Returns a regression's prediction, whose variance is the sum of the two parts."""
+    aleatoric = tf.broadcast_to(aleatoric, tf.shape(epistemic))
+    return Prediction(mean, aleatoric, epistemic, tf.sqrt(aleatoric + epistemic), extra=extra)
 
 
 def output_variance(root: Tensor, spread: Tensor) -> Tensor:

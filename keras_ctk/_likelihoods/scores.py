@@ -5,14 +5,14 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_ctk._base.types import Tensor
-from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._likelihoods.predictive import Prediction, Predictive
 
 
 class Scored(NamedTuple):
     """One head's predictions and labels as (B, T, K), and their weights as (B, T, 1)."""
 
-    likelihood: Likelihood
-    parameters: dict[str, Tensor]
+    family: Predictive
+    prediction: Prediction
     y: Tensor
     weight: Tensor
 

@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
-from keras_ctk._likelihoods.regression import Regression
+from keras_ctk._likelihoods.predictive import Prediction, Region
+from keras_ctk._likelihoods.regression import Quantities
 
 _LARGEST = 1e19
 _MOST_HALVINGS = 48
@@ -19,60 +20,58 @@ _CELLS = 128
 _NEGLIGIBLE_TAIL = 1e-3
 
 
-class FromTails(Regression):
-    def quantiles(self, parameters: dict[str, Tensor], levels: Array) -> Array:
-        found = [self._lower(parameters, tf.constant(level)) for level in levels.ravel()]
-        return np.reshape(found, (*levels.shape, *parameters["prediction"].shape))
+class FromTails(Quantities):
+    def quantiles(self, prediction: Prediction, levels: Array) -> Array:
+        found = [self._lower(prediction, tf.constant(level)) for level in levels.ravel()]
+        return np.reshape(found, (*levels.shape, *prediction.mean.shape))
 
-    def nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
+    def nonconformity(self, prediction: Prediction, y: Array) -> Array:
         y = tf.cast(y, tf.float64)
-        smaller = tf.minimum(self.at_most(parameters, y), self.at_least(parameters, y))
+        smaller = tf.minimum(self.at_most(prediction, y), self.at_least(prediction, y))
         return np.asarray(-tf.math.log(smaller))
 
-    def region(self, parameters: dict[str, Tensor], threshold: Tensor) -> dict[str, Tensor]:
+    def region(self, prediction: Prediction, threshold: Tensor) -> Region:
         # The margin keeps a label whose own score is the threshold inside, whatever the rounding.
         tail = tf.exp(-tf.maximum(tf.cast(threshold, tf.float64), math.log(2)) - 1e-9)
-        ends = {"lower": self._lower(parameters, tail), "upper": self._upper(parameters, tail)}
-        return {name: tf.cast(end, parameters["prediction"].dtype) for name, end in ends.items()}
+        ends = {"lower": self._lower(prediction, tail), "upper": self._upper(prediction, tail)}
+        return {name: tf.cast(end, prediction.mean.dtype) for name, end in ends.items()}
 
-    def likely_region(
-        self, parameters: dict[str, Tensor], coverage: Tensor, width: int
-    ) -> dict[str, Tensor]:
-        return self.region(parameters, -tf.math.log((1 - coverage) / 2))
+    def likely_region(self, prediction: Prediction, coverage: Tensor, width: int) -> Region:
+        return self.region(prediction, -tf.math.log((1 - coverage) / 2))
 
-    def crps(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        """By the midpoint rule on each side of y, which is exact for counts in a small range."""
+    def crps(self, prediction: Prediction, y: Tensor) -> Tensor:
+        """Uses the midpoint rule on each side of y, which is exact for counts in a small range."""
         tail = tf.constant(_NEGLIGIBLE_TAIL, tf.float64)
-        ends = self._lower(parameters, tail), self._upper(parameters, tail)
+        ends = self._lower(prediction, tail), self._upper(prediction, tail)
         start = tf.clip_by_value(y, *ends)
         total = tf.abs(y - start)
         for end, sign in zip(ends, (-1, 1), strict=True):
-            width = tf.maximum(tf.abs(end - start) / _CELLS, float(self.whole))
+            width = tf.maximum(tf.abs(end - start) / _CELLS, float(self.is_discrete))
             for cell in range(_CELLS):
-                below = self.at_most(parameters, self._label(start + sign * (cell + 0.5) * width))
+                below = self.at_most(prediction, self._label(start + sign * (cell + 0.5) * width))
                 total += width * tf.square(below - (sign > 0))
         return total
 
-    def _lower(self, parameters: dict[str, Tensor], tail: Tensor) -> Tensor:
-        """The least y with P(Y ≤ y) ≥ `tail`."""
-        _, y = self._bisect(parameters, tail, lambda y: self.at_most(parameters, y) < tail)
-        return tf.where(tail > 0, y, self.least)
+    def _lower(self, prediction: Prediction, tail: Tensor) -> Tensor:
+        """Returns the least y with P(Y ≤ y) ≥ `tail`."""
+        _, y = self._bisect(prediction, tail, lambda y: self.at_most(prediction, y) < tail)
+        return tf.where(tail > 0, y, self.min_label)
 
-    def _upper(self, parameters: dict[str, Tensor], tail: Tensor) -> Tensor:
-        """The greatest y with P(Y ≥ y) ≥ `tail`."""
-        y, _ = self._bisect(parameters, tail, lambda y: self.at_least(parameters, y) >= tail)
+    def _upper(self, prediction: Prediction, tail: Tensor) -> Tensor:
+        """Returns the greatest y with P(Y ≥ y) ≥ `tail`."""
+        y, _ = self._bisect(prediction, tail, lambda y: self.at_least(prediction, y) >= tail)
         return tf.where(tail > 0, y, math.inf)
 
     def _bisect(
-        self, parameters: dict[str, Tensor], tail: Tensor, holds: Callable[[Tensor], Tensor]
+        self, prediction: Prediction, tail: Tensor, holds: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """The last label for which it holds, and the first for which it does not.
+        """Returns the last label for which `holds` is true, and the first for which it is not.
 
         Chebyshev's inequality brackets them. Halving in arsinh suits labels of any size.
         """
-        mean, stddev = (tf.cast(parameters[name], tf.float64) for name in ("prediction", "stddev"))
+        mean, stddev = (tf.cast(each, tf.float64) for each in (prediction.mean, prediction.stddev))
         reach = tf.minimum(2 * stddev / tf.sqrt(tf.minimum(tail, 1 - tail)), _LARGEST)
-        reach += float(self.whole)
+        reach += float(self.is_discrete)
 
         def labels(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
             return self._label(mean + stride * tf.sinh(low)), self._label(
@@ -81,7 +80,7 @@ class FromTails(Regression):
 
         def unsettled(low: Tensor, high: Tensor) -> Tensor:
             first, last = labels(low, high)
-            return tf.reduce_any(last - first > float(self.whole))
+            return tf.reduce_any(last - first > float(self.is_discrete))
 
         def halve(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
             middle = (low + high) / 2
@@ -95,4 +94,4 @@ class FromTails(Regression):
         )
 
     def _label(self, y: Tensor) -> Tensor:
-        return tf.floor(y) if self.whole else y
+        return tf.floor(y) if self.is_discrete else y

@@ -22,14 +22,12 @@ class MeanScore(keras.metrics.Metric):
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
         given = self._read(y_true, y_pred, sample_weight)
-        parameters, y, weight = tf.nest.map_structure(
+        prediction, y, weight = tf.nest.map_structure(
             lambda tensor: tf.cast(tensor, tf.float64), given[1:]
         )
         if sample_weight is not None:
             weight *= tf.reshape(tf.cast(sample_weight, tf.float64), [tf.shape(y)[0], -1, 1])
-        values, bins, weight = self._weighted(
-            Scored(given.likelihood, parameters, y, weight), y_pred
-        )
+        values, bins, weight = self._weighted(Scored(given.family, prediction, y, weight), y_pred)
         weight = tf.broadcast_to(weight, tf.shape(values))
         bins = tf.broadcast_to(bins, tf.shape(values))
         terms = tf.math.multiply_no_nan(values, weight)
@@ -45,14 +43,14 @@ class MeanScore(keras.metrics.Metric):
     def _read(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor) -> Scored:
         option = self._options.get
         given = None
-        if self._for_classes is not False or metric_inputs.is_attached(y_pred):
+        if self._for_classes is not False or metric_inputs.attached(y_pred):
             plain = (
                 option("from_logits", False),
                 option("multi_label", False),
                 option("ignore_class"),
             )
             given = metric_inputs.read(y_true, y_pred, *plain, sample_weight)
-        if given is None or self._for_classes not in (None, given.likelihood.classifies):
+        if given is None or self._for_classes not in (None, given.family.classifies):
             wanted = "a classifier" if self._for_classes else "a Laplace wrapper for regression"
             raise ValueError(f"{type(self).__name__} is a metric for {wanted}.")
         return given

@@ -31,7 +31,7 @@ class _Counting(keras.metrics.Metric):
         return self.add_variable((), "zeros", dtype="float64", name=name)
 
     def _add(self, given: Scored, votes: Tensor, y_pred: Tensor, sample_weight: Tensor) -> None:
-        attached = metric_inputs.for_bounds(y_pred)
+        attached = metric_inputs.attached(y_pred)
         weight = tf.cast(attached.weight if attached else given.weight, tf.float64)
         if sample_weight is not None:
             weight *= tf.reshape(tf.cast(sample_weight, tf.float64), [tf.shape(weight)[0], -1, 1])
@@ -39,7 +39,7 @@ class _Counting(keras.metrics.Metric):
         if tf.executing_eagerly() and not plain:
             raise ValueError(errors.WEIGHTS_REFUSED)
         tf.debugging.Assert(plain, [errors.WEIGHTS_REFUSED])
-        binary = given.likelihood.binary
+        binary = given.family.binary
         wrong, count = errors.summed_errors(votes, given.y, weight, binary)
         self._wrong.assign_add(tf.where(plain, wrong, float("nan")))  # XLA drops assertions.
         self._count.assign_add(count)
@@ -115,8 +115,8 @@ class HoldoutBound(_Counting):
             options["ignore_class"],
             sample_weight,
         )
-        errors.check_classifier([given.likelihood])
-        binary, p = given.likelihood.binary, given.parameters["prediction"]
+        errors.check_classifier([given.family])
+        binary, p = given.family.binary, given.prediction.mean
         self._add(given, hard(p, binary), y_pred, sample_weight)
         decisions = tf.shape(p)[1] * (tf.shape(p)[2] if binary else 1)
         self._partial.assign_add(tf.cast(decisions > 1, tf.float64))
@@ -152,20 +152,20 @@ class _OfPosterior(_Counting):
             y_pred: The predictions, as the wrapper hands them to its metrics.
             sample_weight: 0 for the examples or positions to leave out, and 1 for the rest.
         """
-        attached = metric_inputs.for_bounds(y_pred)
+        attached = metric_inputs.attached(y_pred)
         if attached is None:
             raise ValueError(
                 f"{type(self).__name__} needs a posterior. Compile it into a `ConnectivityLaplace` "
                 "or a `LinearizedLaplace`; for a plain classifier use `HoldoutBound`."
             )
         given = metric_inputs.read(y_true, y_pred, False, False, None)
-        errors.check_classifier([given.likelihood])
+        errors.check_classifier([given.family])
         if self.needs_kl and attached.kl is None:
             raise ValueError(
                 f"{type(self).__name__} needs the posterior's KL, which was not computed. Call "
                 "`compile` with this metric before `fit`."
             )
-        self._add(given, given.parameters["votes"], y_pred, sample_weight)
+        self._add(given, given.prediction.votes, y_pred, sample_weight)
         self._kl.assign(attached.kl or 0.0)  # With every batch, since a reset zeroes it.
 
 

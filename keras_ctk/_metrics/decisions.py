@@ -21,6 +21,8 @@ _BINS, _LOWEST, _HIGHEST = 8192, -16.0, 40.0
 
 
 class _OfRegion(MeanScore):
+    needs_decisions = True
+
     """A metric of a prediction region, which is an interval or a set of classes."""
 
     def __init__(self, coverage: float, name: str, dtype: Any, **options: Any) -> None:
@@ -29,7 +31,7 @@ class _OfRegion(MeanScore):
         )
 
     def _region(self, given: Scored, y_pred: Tensor) -> dict[str, Tensor]:
-        option, decisions = self._options.get, metric_inputs.for_decisions(y_pred)
+        option, decisions = self._options.get, metric_inputs.attached(y_pred)
         if decisions is not None:
             found = decisions.region(
                 self._options["coverage"], option("joint", False), option("by_class", False)
@@ -38,14 +40,14 @@ class _OfRegion(MeanScore):
         if option("by_class"):
             raise ValueError("`by_class=True` needs a wrapper that has been conformalized.")
         level = tf.constant(option("coverage"), tf.float64)
-        return given.likelihood.likely_region(given.parameters, level, given.y.shape[-1])
+        return given.family.likely_region(given.prediction, level, given.y.shape[-1])
 
 
 class _Coverage(_OfRegion):
     """The share of labels that lie inside the prediction region."""
 
     def _weighted(self, given: Scored, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        covered = given.likelihood.covers(self._region(given, y_pred), given.y)
+        covered = given.family.covers(self._region(given, y_pred), given.y)
         weight = given.weight
         if self._options.get("joint"):
             covered = tf.reduce_all(covered | (weight == 0), [1, 2], keepdims=True)
@@ -248,6 +250,7 @@ class SelectiveRisk(MeanScore):
     """
 
     _for_classes = True
+    needs_decisions = True
 
     def __init__(
         self,
@@ -264,7 +267,7 @@ class SelectiveRisk(MeanScore):
         super().__init__(name, dtype, options)
 
     def _weighted(self, given: Scored, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        decisions = metric_inputs.for_decisions(y_pred)
+        decisions = metric_inputs.attached(y_pred)
         if decisions is None:
             raise ValueError(
                 "SelectiveRisk needs a wrapper that has been conformalized. For a plain classifier "
@@ -308,8 +311,7 @@ class AURC(MeanScore):
         super().__init__(name, dtype, plain_options(**options), 2 * _BINS)
 
     def _weighted(self, given: Scored, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        counted = tf.cast(given.weight > 0, tf.float64)
-        sure = confidence([given.likelihood], [{"mask": counted} | given.parameters])
+        sure = confidence([given.family], [given.prediction])
         place = tf.clip_by_value((_HIGHEST - sure) / (_HIGHEST - _LOWEST) * _BINS, 0, _BINS - 1)
         bins, wrong = tf.cast(place, tf.int32), tf.cast(any_wrong([given]), tf.float64)
         weight = tf.reduce_max(given.weight, [1, 2])

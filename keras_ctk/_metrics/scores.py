@@ -1,12 +1,13 @@
 """Keras metrics of predicted distributions. Each is a weighted mean over labelled positions."""
 
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Tensor
 from keras_ctk._likelihoods import scores
+from keras_ctk._likelihoods.regression import Quantities
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._metrics.base import MeanScore, plain_options
 from keras_ctk._saving.file_format import serializable
@@ -48,7 +49,7 @@ class NegativeLogLikelihood(MeanScore):
         super().__init__(name, dtype, plain_options(from_logits, multi_label, ignore_class))
 
     def _measure(self, given: Scored) -> tuple[Tensor, Tensor]:
-        terms = given.likelihood.predictive_loss(given.parameters, given.y)
+        terms = given.family.predictive_loss(given.prediction, given.y)
         return tf.reduce_sum(terms, -1, keepdims=True), 0
 
 
@@ -90,7 +91,7 @@ class BrierScore(MeanScore):
         super().__init__(name, dtype, plain_options(from_logits, multi_label, ignore_class))
 
     def _measure(self, given: Scored) -> tuple[Tensor, Tensor]:
-        return scores.brier(given.parameters["prediction"], given.y, given.likelihood.binary), 0
+        return scores.brier(given.prediction.mean, given.y, given.family.binary), 0
 
 
 @serializable
@@ -136,9 +137,7 @@ class ExpectedCalibrationError(MeanScore):
         super().__init__(name, dtype, options, arguments.whole("num_bins", num_bins))
 
     def _measure(self, given: Scored) -> tuple[Tensor, Tensor]:
-        confidence, right = scores.top_label(
-            given.parameters["prediction"], given.y, given.likelihood.binary
-        )
+        confidence, right = scores.top_label(given.prediction.mean, given.y, given.family.binary)
         count = self._options["num_bins"]
         bins = tf.clip_by_value(tf.cast(confidence * count, tf.int32), 0, count - 1)
         return confidence - right, bins
@@ -178,4 +177,4 @@ class CRPS(MeanScore):
         super().__init__(name, dtype, {})
 
     def _measure(self, given: Scored) -> tuple[Tensor, Tensor]:
-        return given.likelihood.crps(given.parameters, given.y), 0
+        return cast(Quantities, given.family).crps(given.prediction, given.y), 0

@@ -79,7 +79,7 @@ def _posterior_scores(model: Any, x: Any, score: str, batch_size: int | None) ->
     if score == "entropy" and not isinstance(model, Mixture):
         distributions = model.predict_distribution(x, batch_size=batch_size, verbose=0)
         return [distribution.entropy() for distribution in tf.nest.flatten(distributions)]
-    likelihoods = model._fitted().predictor.likelihoods
+    likelihoods = model._fitted().ensemble.families
     if score == "entropy" and not all(each.classifies for each in likelihoods):
         raise ValueError(
             'A mixture of regressions has no entropy in closed form. Use `score="variance"` or '

@@ -54,7 +54,7 @@ class Cost(NamedTuple):
 
     def seconds_per_prediction(self, curvature: Curvature, rates: Rates) -> float:
         """`rates` are the whole network's, of which a frozen prefix runs once."""
-        outputs = curvature.linear.output_size(curvature.examples.probe.x)
+        outputs = curvature.num_outputs
         draws = max(each.num_draws for each in curvature.likelihoods)
         operations = self.prediction_operations + 5 * ELEMENTWISE * outputs * draws
         forwards = 1 + self.prediction_forwards * _share(curvature.linear)
@@ -70,7 +70,7 @@ class Cost(NamedTuple):
         waiting += self.steps * (1e-3 + 1e-5 * graph)
         tuning = validation * self.seconds_per_prediction(curvature, rates)
         if any(each.classifies for each in curvature.likelihoods):
-            logits = min(validation * linear.output_size(curvature.examples.probe.x), 2**17)
+            logits = min(validation * curvature.num_outputs, 2**17)
             tuning += _TUNING * logits * rates.operation
         return forwards * rates.forward + self.operations * rates.operation + waiting + tuning
 

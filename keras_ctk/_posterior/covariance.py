@@ -22,7 +22,7 @@ class Covariance(Protocol):
     """Σ = (I/α² + G)⁻¹, or the approximation of it that `method=name` gives. It is immutable."""
 
     name: ClassVar[str]
-    repays_compiling: ClassVar[bool]
+    is_worth_compiling: ClassVar[bool]
     """Whether on a CPU it runs its steps often enough for XLA to save time."""
 
     @property

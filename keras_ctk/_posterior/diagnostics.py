@@ -5,8 +5,10 @@ import numpy as np
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._likelihoods.scores import top_label
+from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.noise.scales import Scales
-from keras_ctk._posterior.predictor import Predictor, concatenate, scored
+from keras_ctk._prediction.ensemble import Ensemble, concatenate
+from keras_ctk._prediction.summaries import Predict
 
 _CONFIDENCE_GAP = 0.2
 _VARIANCE_RATIO = 10
@@ -22,7 +24,7 @@ def warn_if_unsettled(scales: Scales) -> None:
         )
 
 
-def warn_if_collapsed(tuned: Predictor) -> None:
+def warn_if_collapsed(tuned: LinearisedPredictor) -> None:
     spread = max(np.max(calibration.spread) for calibration in tuned.calibrations)
     if spread * tuned.covariance.prior_scale < _NEGLIGIBLE_SCALE:
         warn(
@@ -49,23 +51,20 @@ def warn_about_noise(curvature: Curvature, scales: Scales) -> None:
         )
 
 
-def warn_if_underconfident(curvature: Curvature, predictor: Predictor) -> None:
+def warn_if_underconfident(curvature: Curvature, predictor: LinearisedPredictor) -> None:
     """Judge from the few training examples that the self-checks use."""
     probe, size = curvature.examples.probe, curvature.settings.batch_size
-    probe = probe.take(slice(_MOST_OUTPUTS // curvature.linear.output_size(probe.x)))
+    probe = probe.take(slice(_MOST_OUTPUTS // curvature.linear.signature.output_size(probe.x)))
     if not probe.size:
         return
-    if predictor.difference_step:  # The differentiable path would trace forward mode for this.
-        answer = concatenate([each for _, each in predictor.stream("predictive", [probe], size)])
-    else:
-        answer = predictor("predictive", probe.x, size)
-    for likelihood, found, y, weight in scored(
-        predictor.likelihoods, curvature.labeller(probe), answer
-    ):
+    ensemble = Ensemble(predictor)
+    batches = ensemble.stream(Predict(), [probe], size, exact=False)
+    [predictions] = concatenate([results for _, results in batches])
+    for likelihood, found, y, weight in ensemble.scored(curvature.labeller(probe), predictions):
         counted = weight[..., 0] > 0
         if counted.sum() < 8:
             continue
-        prediction, y = found["prediction"][counted], y[counted]
+        prediction, y = found.mean[counted], y[counted]
         if likelihood.classifies:
             confidence, right = top_label(prediction, y, likelihood.binary)
             gaps = np.mean(right - confidence, axis=-1)
@@ -73,8 +72,8 @@ def warn_if_underconfident(curvature: Curvature, predictor: Predictor) -> None:
                 continue
             sign = f"it is {np.mean(right):.0%} right and {np.mean(confidence):.0%} confident"
         else:
-            errors = (y - prediction) ** 2 + found["aleatoric"][counted]
-            ratio = np.max(found["epistemic"][counted].mean(0) / errors.mean(0))
+            errors = (y - prediction) ** 2 + found.aleatoric[counted]
+            ratio = np.max(found.epistemic[counted].mean(0) / errors.mean(0))
             if ratio < _VARIANCE_RATIO:
                 continue
             sign = f"its variance is {ratio:,.0f} times what the errors and the noise come to"

@@ -14,7 +14,7 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.spectrum import quadrature
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._linalg.lanczos import Quadrature
-from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.prior import Prior
 
 _PROBES = 8
@@ -40,7 +40,7 @@ def sharpness_terms(relative: Array) -> Array:
 
 
 def divergence(
-    curvature: Curvature, prior: Prior, predictor: Predictor, noise: Array
+    curvature: Curvature, prior: Prior, predictor: LinearisedPredictor, noise: Array
 ) -> Divergence:
     """If the covariance does not know its eigenvalues, passes over the data estimate the sum."""
     scale, relative = predictor.covariance.prior_scale, predictor.covariance.relative_eigenvalues()

@@ -2,75 +2,44 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
-from keras_ctk._data.columns import Columns
 from keras_ctk._data.examples import Examples
-from keras_ctk._data.seen import Seen
 from keras_ctk._jacobian import forward_difference
 from keras_ctk._jacobian.linearisation import Linearisation
+from keras_ctk._likelihoods.base import calibration_at
 from keras_ctk._posterior.covariance import Covariance, Solution
 from keras_ctk._posterior.diagnostics import warn_if_unsettled
-from keras_ctk._posterior.divergence import Divergence, divergence
-from keras_ctk._posterior.familiarity import Familiarity
+from keras_ctk._posterior.divergence import divergence
+from keras_ctk._posterior.fitted import Posterior
+from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.mean_shift import check_shiftable, find_mode
 from keras_ctk._posterior.methods import METHODS
-from keras_ctk._posterior.mixture import MixturePredictor
 from keras_ctk._posterior.noise.model import Noise
 from keras_ctk._posterior.noise.residuals import (
     Candidate,
-    calibration_at,
     candidates,
     sample_residuals,
     with_noise_fits,
 )
 from keras_ctk._posterior.noise.scales import Scales
-from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.prior import Prior
-from keras_ctk._posterior.report import Report, report_of
+from keras_ctk._posterior.report import report_of
 from keras_ctk._posterior.tuning.recording import record
 from keras_ctk._posterior.tuning.search import tune
-
-
-class Posterior(NamedTuple):
-    """`seen` is of the training data and any validation data, and `scores` of `conformalize`."""
-
-    predictor: Predictor
-    report: Report
-    log_evidence: float | None = None
-    kl: Divergence | None = None
-    seen: Sequence[Seen] = ()
-    scores: Any = None
-    familiarity: Familiarity | None = None
-    columns: Columns = ()
-
-
-class Mixed(NamedTuple):
-    """What a mixture has in place of a `Posterior`."""
-
-    predictor: MixturePredictor
-    report: Report
-    seen: Sequence[Seen]
-    familiarity: Familiarity | None
-    columns: Columns
-    scores: Any = None
-    kl: None = None
-
-
-Fitted = Posterior | Mixed
+from keras_ctk._prediction.ensemble import Ensemble
 
 
 def fit_posterior(
     curvature: Curvature, prior: Prior, method: str, shift_mean: bool, validation: Examples | None
 ) -> tuple[Posterior, Scales]:
-    """The posterior, and the scales that its curvature was computed at."""
+    """Returns the posterior, and the scales that its curvature was computed at."""
     METHODS[method].check_memory(curvature)
     if shift_mean:
         check_shiftable(curvature.likelihoods)
-    if not METHODS[method].repays_compiling:
+    if not METHODS[method].is_worth_compiling:
         curvature = replace(curvature, linear=curvature.linear.for_few_passes())
     residuals = sample_residuals(curvature)
     curvature = with_noise_fits(curvature, prior, residuals)
@@ -90,29 +59,36 @@ def fit_posterior(
     evidence = predictor.covariance.log_evidence(curvature, prior) if prior.zero_mean else None
     kept = familiarity.stored if familiarity else 0
     report = replace(posterior.report, tuned=validation is not None, stored_features=kept)
-    return Posterior(predictor, report, evidence, familiarity=familiarity), solution.scales
+    posterior = replace(posterior, report=report, familiarity=familiarity, log_evidence=evidence)
+    return posterior, solution.scales
 
 
 def untuned_predictor(
     curvature: Curvature, solution: Solution, mean: Tensor | None, heads: Sequence[Candidate] = ()
-) -> Predictor:
+) -> LinearisedPredictor:
     heads = heads or [Candidate(Noise(), calibration_at(each)) for each in solution.scales.noise]
     noises, calibrations, _ = map(list, zip(*heads, strict=True))
     model, budget = (curvature.linear, curvature.likelihoods), curvature.settings.memory_budget
     step = difference_step(curvature.linear, solution.covariance)
-    return Predictor(*model, solution.covariance, mean, calibrations, noises, budget, step)
+    return LinearisedPredictor(
+        *model, solution.covariance, mean, calibrations, noises, budget, step
+    )
 
 
 def difference_step(linear: Linearisation, covariance: Covariance) -> float:
-    """For the samples' forward differences, where they are faster and accurate; otherwise 0."""
+    """Returns the step for forward differences, or 0 unless they are faster and accurate."""
     if not (covariance.num_samples and forward_difference.is_faster(linear.products, linear.flow)):
         return 0.0
     samples = covariance.tensors()["samples"]
-    return forward_difference.best_step(linear.products, linear.point, linear.probe, samples)
+    return forward_difference.best_step(
+        linear.products, linear.point, linear.signature.probe, samples
+    )
 
 
-def posterior_of(curvature: Curvature, predictor: Predictor, residual: float) -> Posterior:
-    """With its report, and a warning if a solver did not converge."""
+def posterior_of(
+    curvature: Curvature, predictor: LinearisedPredictor, residual: float
+) -> Posterior:
+    """Returns the posterior with its report, and warns if a solver did not converge."""
     rtol, covariance = curvature.settings.rtol, predictor.covariance
     if residual > rtol:
         warn(
@@ -129,15 +105,15 @@ def posterior_of(curvature: Curvature, predictor: Predictor, residual: float) ->
         passes=curvature.monitor.passes,
         residual=float(residual),
         converged=bool(residual <= rtol),
-        xla=curvature.linear.uses_xla,
+        xla=curvature.linear.xla_use.always,
         sampling_error=(2 * covariance.num_samples) ** -0.5 if covariance.num_samples else 0.0,
         tuned=False,
         stored_inputs=sum(batch.size for batch in covariance.rows),
     )
-    return Posterior(predictor, report)
+    return Posterior(Ensemble(predictor), report)
 
 
 def with_kl(curvature: Curvature, prior: Prior, posterior: Posterior, noise: Array) -> Posterior:
     kl = divergence(curvature, prior, posterior.predictor, noise)
     report = replace(posterior.report, passes=curvature.monitor.passes)
-    return posterior._replace(kl=kl, report=report)
+    return replace(posterior, kl=kl, report=report)

@@ -11,13 +11,14 @@ import tensorflow as tf
 
 from keras_ctk._base.results import Result
 from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._data.examples import Examples
 from keras_ctk._jacobian.forward_difference import is_faster
 from keras_ctk._posterior.cost import Cost, Rates
 from keras_ctk._posterior.methods import METHODS
 from keras_ctk._posterior.methods.sampled import solver_cost
 from keras_ctk._posterior.noise.residuals import needs_residuals
 from keras_ctk._posterior.noise.scales import estimates_scales
-from keras_ctk._posterior.prior import Prior
+from keras_ctk._posterior.options import PosteriorOptions
 
 _BYTES_PER_TRACED_OPERATION = 25_000
 _LEAST_BYTES = 64 * 2**20
@@ -69,17 +70,16 @@ class Plan(Result):
         return "\n".join([*lines, "* is what `fit` will use."])
 
 
-def plan_fit(
-    curvature: Curvature, prior: Prior, method: str, shift_mean: bool, validation: int
-) -> Plan:
+def plan_fit(curvature: Curvature, options: PosteriorOptions, held_out: Examples | None) -> Plan:
+    prior, validation = options.prior(), held_out.count if held_out else 0
     rates, linear, plans = _measured_rates(curvature), curvature.linear, {}
     flow = linear.structure.flow
     for name, kind in METHODS.items():
         cost = kind.cost(curvature, estimates_scales(curvature, prior))
-        if shift_mean:
-            solve = solver_cost(curvature, not kind.repays_compiling, 2)
+        if options.shift_mean:
+            solve = solver_cost(curvature, not kind.is_worth_compiling, 2)
             cost = Cost._make([*map(operator.add, cost[:5], solve), *cost[5:]])
-        batch = _batch_bytes(curvature, kind.repays_compiling, bool(validation))
+        batch = _batch_bytes(curvature, kind.is_worth_compiling, bool(validation))
         graphs = _BYTES_PER_TRACED_OPERATION * flow.operations * (cost.traces + 4)
         plans[name] = Plan(
             name,
@@ -88,23 +88,23 @@ def plan_fit(
             int(cost.memory + batch + graphs + _LEAST_BYTES),
             cost.seconds_per_prediction(curvature, rates),
         )
-    return replace(plans.pop(method), others=plans)
+    return replace(plans.pop(options.method_for(curvature, held_out)), others=plans)
 
 
 def _batch_bytes(curvature: Curvature, compiles: bool, tuned: bool) -> float:
     """For the largest step, which with validation data is often a prediction."""
-    linear, size, settings = curvature.linear, curvature.forward_batch_size, curvature.settings
+    linear, size, settings = curvature.linear, curvature.sizer.for_products(), curvature.settings
     flow = linear.structure.flow
     # About half of the activations are alive at once, and in a loop far fewer.
     plain = size * flow.activations * linear.dtype.size / (8 if flow.loops else 2)
-    each = 24 * size * linear.output_size(curvature.examples.probe.x)
+    each = 24 * size * curvature.num_outputs
     if not is_faster((linear if compiles else linear.for_few_passes()).products, linear.flow):
         each += (size * linear.flow.activations + 4 * linear.size) * linear.dtype.size
     return max(plain, tuned * min(settings.num_samples * each, settings.memory_budget / 8))
 
 
 def _measured_rates(curvature: Curvature) -> Rates:
-    linear, probe, size = curvature.linear, curvature.examples.probe, curvature.forward_batch_size
+    linear, probe, size = curvature.linear, curvature.examples.probe, curvature.sizer.for_products()
     x, square = probe.take(np.arange(size) % probe.size).x, tf.ones([512, 512])
     forward = _least_seconds(lambda: linear.forward(linear.point, x).outputs[0].numpy())
     return Rates(forward / size, _least_seconds(lambda: (square @ square).numpy()) / (2 * 512**3))

@@ -13,9 +13,9 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import Curvature
-from keras_ctk._curvature.labelling import compiled_losses
 from keras_ctk._data.batch import absent
 from keras_ctk._jacobian.linearisation import Linearisation
+from keras_ctk._labelling import compiled_losses
 from keras_ctk._likelihoods.choice import loss_name
 
 
@@ -65,7 +65,7 @@ def from_weight_decay(curvature: Curvature, prior: Prior) -> tuple[Curvature, Pr
     labels = float(curvature.totals.rows[0])
     if not absent(curvature.examples.probe.weight) or curvature.labeller.class_weight:
         # Keras divides by the number of labels, those of weight 0 included.
-        labels = curvature.examples.count * linear.output_size(curvature.examples.probe.x)
+        labels = curvature.examples.count * curvature.num_outputs
     terms = likelihood.num_loss_terms(labels, linear.structure.heads[0].width)
     scale = float(weakest * terms * (1 if likelihood.has_noise else 2)) ** -0.5
     if np.isnan(noise[0]):

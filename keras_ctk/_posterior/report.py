@@ -10,8 +10,8 @@ import numpy as np
 from keras_ctk._base.results import Result
 from keras_ctk._base.types import Array
 from keras_ctk._likelihoods.base import Calibration
+from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.noise.model import Noise
-from keras_ctk._posterior.predictor import Predictor
 
 PER_OUTPUT = (
     "likelihood",
@@ -96,7 +96,7 @@ class Report(Result):
         )
 
 
-def report_of(predictor: Predictor, **fields: Any) -> Report:
+def report_of(predictor: LinearisedPredictor, **fields: Any) -> Report:
     """With what the predictor says of each output."""
     calibrations, pack = predictor.calibrations, predictor.linear.structure.pack
     heads = list(zip(predictor.likelihoods, calibrations, predictor.noises, strict=True))

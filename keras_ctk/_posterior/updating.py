@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import Curvature
-from keras_ctk._posterior.fitting import Posterior, posterior_of, with_kl
+from keras_ctk._posterior.fitted import Posterior
+from keras_ctk._posterior.fitting import posterior_of, with_kl
+from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.mean_shift import check_shiftable, find_mode
-from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.prior import Prior
 
 
@@ -33,11 +34,11 @@ def update_posterior(earlier: Posterior, new: Curvature, prior: Prior, kl: bool)
         predictor, linear=new.linear, covariance=solution.covariance, mean=mean, difference_step=0.0
     )
     posterior = posterior_of(new, predictor, residual)
-    posterior = posterior._replace(report=replace(posterior.report, tuned=earlier.report.tuned))
+    posterior = replace(posterior, report=replace(posterior.report, tuned=earlier.report.tuned))
     return with_kl(new, prior, posterior, noise) if kl else posterior
 
 
-def _noise(predictor: Predictor) -> tuple[Array, list[Array]]:
+def _noise(predictor: LinearisedPredictor) -> tuple[Array, list[Array]]:
     """σ for each head, and a factor on the precision of each of its columns.
 
     A regression predicts with a tuned σ, and with its deviations multiplied by a spread s. Bayes's

@@ -12,11 +12,12 @@ from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._decisions.rules import Decisions
 from keras_ctk._network import internals
 from keras_ctk._network.model_structure import expected_inputs
-from keras_ctk._posterior.mixture import AnyPredictor
-from keras_ctk._posterior.predictor import Answer, Query
+from keras_ctk._network.signature import Signature
+from keras_ctk._prediction.ensemble import Results
+from keras_ctk._prediction.summaries import KeepMoments, Predict, Summary
 
-Fields = Callable[[Callable[[Query], Answer]], dict[str, Tensor]]
-"""The served tensors, given a way to ask about their inputs."""
+Fields = Callable[[Callable[[Summary[Any]], Results[Any]]], dict[str, Tensor]]
+"""Returns the served tensors, given a function that runs a summary on their inputs."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Served:
         return cls(coverage, risk, **options)
 
     def fields(self, decisions: Decisions) -> Fields:
-        """It refuses now what cannot be served."""
+        """Works out the thresholds, and refuses now what could not be served later."""
         regions = accept = None
         if self.coverage is not None:
             regions = decisions.regions(self.coverage, joint=self.joint, by_class=self.by_class)
@@ -48,74 +49,61 @@ class Served:
         wanted = arguments.one_of("familiarity", self.familiarity, (False, True))
         familiarity = decisions.familiarity() if wanted else None
 
-        def fields(ask: Callable[[Query], Answer]) -> dict[str, Tensor]:
-            answer = ask("predictive")
-            more = regions(answer) if regions else [{}] * len(answer)
-            named = _named(decisions.predictor, answer, more)
+        ensemble, heads = decisions.ensemble, decisions.ensemble.signature.heads
+
+        def fields(run: Callable[[Summary[Any]], Results[Any]]) -> dict[str, Tensor]:
+            predictions, named = ensemble.mix(run(Predict())), dict[str, Tensor]()
+            found = regions(predictions) if regions else [{}] * len(heads)
+            for head, family, p, region in zip(
+                heads, ensemble.families, predictions, found, strict=True
+            ):
+                own = family.served(p) | {"aleatoric": p.aleatoric, "epistemic": p.epistemic}
+                own |= {"total": p.aleatoric + p.epistemic} | region
+                prefix = f"{head.name}_" if len(heads) > 1 else ""
+                named |= {prefix + name: tensor for name, tensor in own.items()}
             if familiarity:
-                named["familiarity"] = familiarity(ask("tuning"))
-            return named | {"accept": accept(answer)} if accept else named
+                named["familiarity"] = familiarity(run(KeepMoments()))
+            return named | {"accept": accept(predictions)} if accept else named
 
         return fields
 
 
-def _named(predictor: AnyPredictor, answer: Answer, regions: Answer) -> dict[str, Tensor]:
-    """With several outputs, each name has its output's name and an underscore before it."""
-    heads = predictor.linear.structure.heads
-    named: dict[str, Tensor] = {}
-    for head, likelihood, found, region in zip(
-        heads, predictor.likelihoods, answer, regions, strict=True
-    ):
-        tensors = {name: found[parameter] for name, parameter in likelihood.served.items()}
-        tensors |= {name: found[name] for name in ("aleatoric", "epistemic")}
-        tensors["total"] = found["aleatoric"] + found["epistemic"]
-        prefix = f"{head.name}_" if len(heads) > 1 else ""
-        named |= {prefix + name: tensor for name, tensor in (tensors | region).items()}
-    return named
-
-
 def export(
-    predictor: AnyPredictor,
-    fields: Fields,
-    filepath: Any,
-    verbose: bool,
-    signature: Any,
-    jit_compile: bool,
+    decisions: Decisions, served: Served, path: Any, verbose: bool, specs: Any, jit_compile: bool
 ) -> None:
-    predictor.check_unchanged()
-    predictor.check_routes()
+    ensemble, fields = decisions.ensemble, served.fields(decisions)
+    ensemble.check_unchanged()
     # As variables and not constants, which a graph has room for only 2 GiB of.
-    state, module = predictor.state(), tf.Module()
-    module.state = [tf.Variable(each, trainable=False) for each in tf.nest.flatten(state)]
-    module.tables = internals.lookup_tables(*(each.linear.model for each in predictor.members))
+    tensors, module = ensemble.tensors(), tf.Module()
+    module.state = [tf.Variable(each, trainable=False) for each in tf.nest.flatten(tensors)]
+    module.tables = internals.lookup_tables(*(each.signature.model for each in ensemble.members))
 
     def serve(*inputs: Nest) -> dict[str, Tensor]:
-        values = tf.nest.pack_sequence_as(state, list(map(tf.convert_to_tensor, module.state)))
+        values = tf.nest.pack_sequence_as(tensors, list(map(tf.convert_to_tensor, module.state)))
         x = inputs[0] if len(inputs) == 1 else list(inputs)
-        return fields(lambda query: predictor.answer(query, x, *values))
+        return fields(lambda summary: ensemble.in_graph(summary, x, values))
 
-    if signature is None:
-        signature = [_input_specs(predictor)]
-    signature = keras.tree.map_structure(_tensor_spec, signature)
-    module.serve = tf.function(serve, signature, jit_compile=jit_compile, autograph=False)
-    tf.saved_model.save(module, str(filepath), module.serve.get_concrete_function())
+    specs = [_input_specs(ensemble.signature)] if specs is None else specs
+    specs = keras.tree.map_structure(_tensor_spec, specs)
+    module.serve = tf.function(serve, specs, jit_compile=jit_compile, autograph=False)
+    tf.saved_model.save(module, str(path), module.serve.get_concrete_function())
     if verbose:
         names = sorted(module.serve.get_concrete_function().structured_outputs)
-        print(f"Saved a SavedModel at {filepath}. Its endpoint `serve` returns {names}.")
+        print(f"Saved a SavedModel at {path}. Its endpoint `serve` returns {names}.")
 
 
-def _input_specs(predictor: AnyPredictor) -> Nest:
-    """The model's own inputs if it declares them, and otherwise like those of `fit`."""
-    model = predictor.linear.model
+def _input_specs(signature: Signature) -> Nest:
+    """Returns the model's own inputs if it declares them, and otherwise those of `fit`."""
+    model = signature.model
     if expected_inputs(model).names:
         declared = model.inputs[0] if len(model.inputs) == 1 else model.inputs
         return declared if isinstance(model, keras.Sequential) else model.input
 
     def like(leaf: Any) -> tf.TensorSpec:
-        dtype = {"f": predictor.linear.dtype, "O": tf.string}.get(leaf.dtype.kind, leaf.dtype)
+        dtype = {"f": signature.dtype, "O": tf.string}.get(leaf.dtype.kind, leaf.dtype)
         return tf.TensorSpec([None, *leaf.shape[1:]], dtype)
 
-    return tf.nest.map_structure(like, predictor.linear.probe)
+    return tf.nest.map_structure(like, signature.probe)
 
 
 def _tensor_spec(spec: Any) -> tf.TensorSpec:

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._base.warnings import warn
-from keras_ctk._curvature.labelling import for_each_head
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.seen import Seen
 from keras_ctk._decisions.scores import Scores
 from keras_ctk._jacobian.cache import structure_of
 from keras_ctk._jacobian.forward_difference import is_faster
 from keras_ctk._jacobian.linearisation import Linearisation, Space
+from keras_ctk._labelling import for_each_head
 from keras_ctk._likelihoods import likelihood_from_config
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._network.call import PureModel
@@ -24,13 +24,14 @@ from keras_ctk._network.model_structure import plain_outputs, same_outputs
 from keras_ctk._network.network import Reading
 from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.divergence import Divergence
-from keras_ctk._posterior.familiarity import Familiarity, Reference
-from keras_ctk._posterior.fitting import Posterior
+from keras_ctk._posterior.fitted import Posterior
+from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.methods import restore
 from keras_ctk._posterior.noise.model import Noise
 from keras_ctk._posterior.options import PosteriorOptions
-from keras_ctk._posterior.predictor import Predictor
 from keras_ctk._posterior.report import PER_OUTPUT, report_of
+from keras_ctk._prediction.ensemble import Ensemble
+from keras_ctk._prediction.familiarity import Familiarity, Reference
 from keras_ctk._saving import stored_inputs
 from keras_ctk._saving.file_format import numbered
 
@@ -48,7 +49,7 @@ def snapshot_weights(linear: Linearisation) -> list[Array]:
 def reference_inputs(linear: Linearisation) -> tuple[Nest, list[Array]]:
     """Made-up inputs with the model's outputs, by which to recognise the function."""
     for by_feature, known in ((False, ()), (True, ()), (True, vocabulary(linear.model))):
-        x = stored_inputs.made_up(linear.probe, by_feature, known)
+        x = stored_inputs.made_up(linear.signature.probe, by_feature, known)
         with contextlib.suppress(ValueError):
             outputs = plain_outputs(linear.structure.pure, linear.point.values, x)
             if all(np.isfinite(output).all() for output in outputs):
@@ -57,13 +58,13 @@ def reference_inputs(linear: Linearisation) -> tuple[Nest, list[Array]]:
         "The model takes no made-up inputs, so the file holds one training input in their place. "
         "To keep it out of what you share, use `export`."
     )
-    x = tf.nest.map_structure(lambda leaf: leaf[:1], linear.probe)
+    x = tf.nest.map_structure(lambda leaf: leaf[:1], linear.signature.probe)
     return x, plain_outputs(linear.structure.pure, linear.point.values, x)
 
 
 def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
     predictor, linear = posterior.predictor, posterior.predictor.linear
-    linear.check_unchanged()
+    linear.signature.check_unchanged()
     x, outputs = reference_inputs(linear)
     groups: Groups = {
         **predictor.covariance.to_arrays(),
@@ -151,10 +152,10 @@ def from_arrays(
     covariance = restore(report["method"], report["prior_scale"], groups, rows)
     mean = None if mean is None else tf.constant(mean)
     linear = covariance.linearisation(
-        linear if covariance.repays_compiling else linear.for_few_passes()
+        linear if covariance.is_worth_compiling else linear.for_few_passes()
     )
     step = facts.get("difference_step", 0.0) * is_faster(linear.products, linear.flow)
-    predictor = Predictor(
+    predictor = LinearisedPredictor(
         linear, likelihoods, covariance, mean, calibrations, noises, options.memory_budget, step
     )
     kl = facts["kl"] and Divergence(*facts["kl"])
@@ -164,7 +165,9 @@ def from_arrays(
     known = Familiarity([Reference(groups["familiarity"])]) if groups["familiarity"] else None
     report = report_of(predictor, **report)
     columns = facts.get("columns", ())
-    return Posterior(predictor, report, facts["log_evidence"], kl, seen, scores, known, columns)
+    return Posterior(
+        Ensemble(predictor), report, seen, known, columns, scores, kl, facts["log_evidence"]
+    )
 
 
 def _values(pure: PureModel, weights: list[Array]) -> list[Tensor]:

@@ -83,8 +83,9 @@ class Options:
         `largest` is the size, in numbers, of the largest example that will be measured.
         """
         linear = linearise(model, x, self.subset, self.outputs, self.space, self.jit_compile)
-        linear = linear.for_inputs_of(largest)
-        return linear, Estimator(linear, self.estimator, self.batch_size, self.memory_budget)
+        return linear, Estimator(
+            linear, self.estimator, self.batch_size, self.memory_budget, largest
+        )
 
 
 def connectivity_sharpness(

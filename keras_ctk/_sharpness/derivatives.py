@@ -1,5 +1,7 @@
 """Measures from the derivatives of the loss at the trained weights."""
 
+from dataclasses import replace
+
 import numpy as np
 import scipy.sparse.linalg
 import tensorflow as tf
@@ -34,7 +36,7 @@ def empirical_fisher(curvature: Curvature, along_weights: bool) -> Estimate:
         return tf.reduce_sum(tf.cast(squares, tf.float64))
 
     compiled = curvature.step(step, "jvp" if along_weights else "norms", key=("F", along_weights))
-    size = curvature.batch_size if along_weights else curvature.batch_size_for("norms")
+    size = curvature.batch_size if along_weights else curvature.sizer.for_gradients("norms")
     given = linear.point, curvature.settings.noise, LossLandscape(curvature).weights[None]
     value = float(total(compiled, curvature.batches(), size, *given))
     check_finite(value)
@@ -49,7 +51,7 @@ def hessian_trace(curvature: Curvature, rtol: float) -> Estimate:
         [probe] = seeds.signs_like([[linear.size]], feed.seed, linear.dtype)
         return tf.reduce_sum(probe * landscape.batch_hessian_product(feed, point, probe))[None]
 
-    size = linear.product_batch_size(2, settings.memory_budget, min(settings.batch_size, 16))
+    size = min(replace(curvature.sizer, from_features=False).for_products(2), 16)
     estimator = SharedProbe(
         landscape.step(step, "vjp", key="hessian trace"), size, curvature.labeller
     )

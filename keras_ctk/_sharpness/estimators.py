@@ -18,8 +18,10 @@ from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.examples import row_weights
 from keras_ctk._data.run import Feed, each, run
 from keras_ctk._data.step import Step
+from keras_ctk._jacobian.batch_sizer import BatchSizer
 from keras_ctk._jacobian.linearisation import Linearisation, unit_cotangents
 from keras_ctk._jacobian.routes import Point
+from keras_ctk._jacobian.steps import product_step
 
 EstimatorName = Literal["auto", "per_example", "forward", "reverse", "exact"]
 NAMES = ("auto", "per_example", "forward", "reverse", "exact")
@@ -41,7 +43,12 @@ class Estimator:
     """
 
     def __init__(
-        self, linear: Linearisation, name: str, batch_size: int | None, memory_budget: float
+        self,
+        linear: Linearisation,
+        name: str,
+        batch_size: int | None,
+        memory_budget: float,
+        input_size: int = 0,
     ) -> None:
         if name == "auto":
             # A recurrent layer has no forward mode, and its substitute is far slower than the loop.
@@ -52,12 +59,16 @@ class Estimator:
         self.name = name
         self._linear = linear
         function, uses = _STEPS[name]
-        self._step = linear.step(partial(function, linear), *uses, key=name)
+        self._step = product_step(linear, partial(function, linear), *uses, key=name)
         if name in ("forward", "reverse"):
-            self._size = linear.product_batch_size(1, memory_budget, batch_size or _SHARED_BATCH)
+            self._size = BatchSizer(
+                linear, memory_budget, batch_size or _SHARED_BATCH, input_size
+            ).for_products(1)
             self.unit = self._size
         else:
-            self._size = linear.batch_size_for("norms", memory_budget, batch_size or _BATCH)
+            self._size = BatchSizer(
+                linear, memory_budget, batch_size or _BATCH, input_size
+            ).for_gradients("norms")
             self.unit = 1
 
     def measure(
@@ -80,12 +91,15 @@ class Estimator:
             shared = run(self._step, [batch], self._size, point, rng=rng)
             return np.stack([terms.numpy() for _, terms in shared])
         exact = self.name == "exact"
-        pieces = self._linear.each_output([batch]) if exact else [batch]
+        pieces = self._linear.signature.each_output([batch]) if exact else [batch]
         results = each(self._step, pieces, self._size, point, rng=rng)
         norms = (piece.weight[:, None] * terms for piece, terms in results)
         if not exact:
             return np.concatenate(list(norms))
-        rows, count = itertools.chain.from_iterable(norms), self._linear.output_size(batch.x)
+        rows, count = (
+            itertools.chain.from_iterable(norms),
+            self._linear.signature.output_size(batch.x),
+        )
         return np.stack([sum(itertools.islice(rows, count)) for _ in range(batch.size)])
 
 

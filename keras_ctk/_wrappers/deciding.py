@@ -1,4 +1,7 @@
-"""Intervals, sets and acceptance, with guarantees after `conformalize`, and serving them."""
+"""Intervals, sets and acceptance, with guarantees after `conformalize`, and serving them.
+
+The examples continue the example of `ConnectivityLaplace`.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -9,22 +12,25 @@ import keras
 import numpy as np
 
 from keras_ctk._base import arguments
-from keras_ctk._base.types import Array, Tensor, Verbose
+from keras_ctk._base.types import Array, Verbose
 from keras_ctk._base.warnings import warn
 from keras_ctk._bounds.errors import position_shares
-from keras_ctk._curvature.labelling import Labeller
 from keras_ctk._data.fingerprint import hashes
 from keras_ctk._decisions import selection
-from keras_ctk._decisions.rules import Decisions
 from keras_ctk._decisions.scores import collect, has_labels
+from keras_ctk._likelihoods.predictive import Region
 from keras_ctk._likelihoods.scores import Scored
-from keras_ctk._posterior.predictor import scored
+from keras_ctk._posterior.fitted import Fitted
+from keras_ctk._prediction.summaries import KeepMoments, Predict
 from keras_ctk._saving.export import Served, export
+from keras_ctk._wrappers.inputs import Inputs
 from keras_ctk._wrappers.posterior_layer import PosteriorLayer
 from keras_ctk._wrappers.predicting import Predicting
 
 
 class Deciding(Predicting):
+    """Adds the decisions. They take exact derivatives, and so agree with those of an export."""
+
     def conformalize(
         self,
         x: Any,
@@ -35,46 +41,33 @@ class Deciding(Predicting):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> None:
-        """Keep the scores of held-out examples, to guarantee intervals, sets and `accept`.
+        """Keeps the scores of held-out examples, to guarantee intervals, sets and `accept`.
 
         The guarantees hold on average over new examples that are exchangeable with these, and not
-        for each input. It takes one prediction pass. If it fails, the earlier scores stay; `fit`
+        for each input. It takes one prediction pass. If it fails, the earlier scores stay. `fit`
         and `update` discard them.
 
         Args:
             x: Examples that neither training nor tuning has seen, in any form that `fit` takes.
-            y: Their labels.
+            y: Their labels, unless `x` holds them.
             sample_weight: 0 for the examples or positions to leave out, and 1 for the rest.
-            batch_size: The most examples to compute on at once.
-            steps: How many batches to read from endless data.
-            verbose: 0 for no progress bar.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If the posterior has seen these examples, or a weight is not 0 or 1.
+
+        Example:
+            >>> bayes.conformalize(x_cal, y_cal)
+            >>> bayes.report.num_conformal
+            200
         """
-        fitted, inputs = self._fitted(), []
-        predictor = fitted.predictor
-        labeller = Labeller(predictor.linear, predictor.likelihoods)
-        source = self._open(x, y, sample_weight, batch_size, steps)
-
-        def batches() -> Iterator[list[Scored]]:
-            for batch, answer in self._stream("predictive", source, batch_size, verbose):
-                found = scored(predictor.likelihoods, labeller(batch), answer)
-                inputs.append(hashes(batch.x)[has_labels(found)])
-                yield found
-
-        several = [len(h.shape) > 1 or h.positions_last for h in predictor.linear.structure.heads]
-        scores = collect(batches(), several, self._untracked.options.seed)
-        found = np.concatenate(inputs)
-        if share := max((each.overlap(found) for each in fitted.seen), default=0):
-            raise ValueError(
-                f"About {share:.0%} of these inputs are ones that the posterior was fitted or "
-                "tuned on, so their scores are too good. Pass examples that nothing has seen."
-            )
-        if steps is not None and len(np.unique(found)) < 0.99 * len(found):
-            warn(
-                f"Only {len(np.unique(found)):,} of the {len(found):,} inputs differ. If the data "
-                "repeats, the guarantees are invalid: leave out `repeat()`, or lower `steps`."
-            )
-        report = replace(fitted.report, num_conformal=len(found))
-        self._untracked.fitted = fitted._replace(scores=scores, report=report)
+        with self._state.changing():
+            inputs = Inputs(self._fitted(), x, batch_size, steps, verbose, y, sample_weight)
+            self._state.fitted = _conformalized(inputs, self._seed)
 
     def predict_interval(
         self,
@@ -86,16 +79,75 @@ class Deciding(Predicting):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> tuple[Any, Any]:
-        """For regression, `(lower, upper)`: the central interval that holds y with this chance.
+        """Returns a regression's central intervals, which hold y with a given probability.
 
-        The chance is the posterior's own, or after `conformalize` a guarantee. It is for each
-        output alone, or with `joint=True` for all of an example's outputs at once. With several
-        outputs, the ends for classifiers are None.
+        The probability is the posterior's own, or after `conformalize` a guarantee.
+
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+            coverage: The probability, between 0 and 1.
+            joint: Whether it is the probability that all of an example's outputs are inside at
+                once. By default it holds for each output alone.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            `(lower, upper)`, each NumPy arrays in the shapes and structure of the model's outputs.
+            The ends are None for an output that is a classifier.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If every output is a classifier.
+
+        Example:
+            >>> bayes.conformalize(x_cal, y_cal)
+            >>> lower, upper = bayes.predict_interval(x_test, 0.9)
+            >>> round(float(np.mean((lower <= y_test) & (y_test <= upper))), 1)
+            0.9
         """
-        self._require_regression()
-        rule = self._decisions().regions(coverage, joint=joint)
-        found = rule(self._answer("predictive", x, batch_size, steps, verbose))
-        return self._field(found, "lower"), self._field(found, "upper")
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        _require_regression(inputs.fitted)
+        found = inputs.fitted.decisions.regions(coverage, joint)(inputs.predictions())
+        return inputs.pack(_field(found, "lower")), inputs.pack(_field(found, "upper"))
+
+    def predict_quantiles(
+        self,
+        x: Any,
+        q: Any,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbose = "auto",
+    ) -> Any:
+        """Returns a regression's quantiles of y.
+
+        They are the posterior's own, whatever `conformalize` found.
+
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+            q: A level between 0 and 1, or an array of them.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            A NumPy array with the axes of `q` and then those of the model's output. A model with
+            several outputs gets one for each, in their structure, with None for a classifier.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If a level is not between 0 and 1, or every output is a classifier.
+
+        Example:
+            >>> bayes.predict_quantiles(x_test, [0.1, 0.5, 0.9]).shape
+            (3, 200, 1)
+        """
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        _require_regression(inputs.fitted)
+        return inputs.pack(inputs.fitted.decisions.quantiles(q)(inputs.predictions()))
 
     def predict_set(
         self,
@@ -107,17 +159,39 @@ class Deciding(Predicting):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> Any:
-        """For a classifier, booleans shaped like its probabilities: the classes that it may be.
+        """Returns, for each example of a classifier, the set of classes that it may belong to.
 
-        It is the smallest set with that probability, or after `conformalize` one that is
-        guaranteed to hold the true class so often. `by_class=True` guarantees that for each true
-        class, and needs `conformalize`. Behind a sigmoid, a set must hold every label that is 1.
-        With several outputs, those of regressions are None.
+        It is the smallest set that has the given probability. After `conformalize`, it is a set
+        that is guaranteed to hold the true class so often. If the model ends in a sigmoid, a set
+        must hold every label that is 1.
+
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+            coverage: The probability, between 0 and 1.
+            by_class: Whether to guarantee the coverage for each true class. It needs
+                `conformalize`.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            A NumPy array of booleans, shaped like the probabilities. A model with several outputs
+            gets one for each, in their structure, with None for a regression.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or `by_class` lacks conformal scores.
+            ValueError: If no output is a classifier.
+
+        Example:
+            >>> classifier.predict_set(np.array([[0.0], [3.0]]), 0.9).tolist()
+            [[True, True], [False, True]]
         """
-        if not any(likelihood.classifies for likelihood in self._fitted().predictor.likelihoods):
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        if not any(family.classifies for family in inputs.fitted.ensemble.families):
             raise ValueError("Sets are for classifiers. For regression, use `predict_interval`.")
-        rule = self._decisions().regions(coverage, by_class=by_class)
-        return self._field(rule(self._answer("predictive", x, batch_size, steps, verbose)), "set")
+        rule = inputs.fitted.decisions.regions(coverage, by_class=by_class)
+        return inputs.pack(_field(rule(inputs.predictions()), "set"))
 
     def accept(
         self,
@@ -129,13 +203,34 @@ class Deciding(Predicting):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> Array:
-        """For each example of a classifier, whether its likeliest answer can be taken unchecked.
+        """Returns, for each example of a classifier, whether its answer can be taken unchecked.
 
         With probability 1 − `delta` over the examples of `conformalize`, at most `risk` of the
         accepted examples are wrong. An example with several labels is wrong if any of them is.
+
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+            risk: The highest error rate to allow among the accepted examples.
+            delta: The chance that the guarantee fails.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            A NumPy array of booleans, of shape `(N,)`.
+
+        Raises:
+            RuntimeError: If the wrapper has not been fitted and conformalized.
+            ValueError: If no output is a classifier.
+
+        Example:
+            >>> classifier.conformalize(x_cal, y_cal > 0)
+            >>> classifier.accept(np.array([[0.0], [3.0]]), risk=0.1).tolist()
+            [False, True]
         """
-        rule = self._decisions().acceptance(risk, delta)
-        return np.asarray(rule(self._answer("predictive", x, batch_size, steps, verbose)))
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        return np.asarray(inputs.fitted.decisions.acceptance(risk, delta)(inputs.predictions()))
 
     def familiarity(
         self,
@@ -145,15 +240,31 @@ class Deciding(Predicting):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> Array:
-        """For each example a p-value, which is small if it is unlike the validation data.
+        """Returns a p-value for each example, which is small if it is unlike the validation data.
 
         On new examples from the validation data's source it is uniform, so `familiarity(x) < 0.01`
         raises a false alarm for 1% of them. With n validation examples it is at least 1/(n + 1).
-        It needs `validation_data` at `fit`.
+
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            A NumPy array of shape `(N,)`.
+
+        Raises:
+            RuntimeError: If the wrapper was not fitted with validation data.
+
+        Example:
+            >>> (bayes.familiarity(np.array([[0.5], [50.0]])) < 0.02).tolist()
+            [False, True]
         """
-        rule, source = self._decisions().familiarity(), self._open(x, None, None, batch_size, steps)
-        results = self._stream("tuning", source, batch_size, verbose)
-        return np.concatenate([rule(answer) for _, answer in results])
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        rule = inputs.fitted.decisions.familiarity()
+        return np.concatenate([rule(results) for _, results in inputs.stream(KeepMoments())])
 
     def select(
         self,
@@ -164,21 +275,43 @@ class Deciding(Predicting):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> Array:
-        """The indices of the `n` examples of `x` to label next, best first.
+        """Chooses the examples of an unlabelled pool that should be labelled next.
 
         They are uncertain, typical of other uncertain examples, and unlike each other. It takes one
-        prediction pass, and its memory does not grow with the pool. The indices count the examples
-        in the order that `x` gives them, so do not shuffle it.
+        prediction pass, and its memory does not grow with the pool.
+
+        Args:
+            x: The pool, in any form that `fit` takes. Do not shuffle it, since the result counts
+                the examples in the order in which they come.
+            n: How many to choose, up to 20,000.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            Their indices as a NumPy array of shape `(n,)`, best first.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If `n` is over the limit, or larger than the pool.
+
+        Example:
+            >>> classifier.select(x_test, 10).shape
+            (10,)
         """
         if arguments.whole("n", n) > selection.MOST_PICKS:
             raise ValueError(
                 f"`n` is {n:,}, and the limit is {selection.MOST_PICKS:,}. Split the pool at "
                 "random, and select from each part."
             )
-        predictor, source = self._fitted().predictor, self._open(x, None, None, batch_size, steps)
-        results = self._stream("features", source, batch_size, verbose)
-        pool = (selection.described(predictor, answer) for _, answer in results)
-        return selection.choose(pool, n, self._untracked.options.seed)
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        ensemble, batches = (
+            inputs.fitted.ensemble,
+            inputs.stream(Predict(features=True), exact=False),
+        )
+        pool = (selection.described(ensemble.families, ensemble.mix(each)) for _, each in batches)
+        return selection.choose(pool, n, self._seed)
 
     def as_layer(
         self,
@@ -188,9 +321,28 @@ class Deciding(Predicting):
         risk: float | None = None,
         **options: Any,
     ) -> keras.Layer:
-        """A layer that gives the predictions as a dict of tensors, with the options of `export`.
+        """Returns a Keras layer that predicts, for use inside a larger model.
 
         It keeps the posterior and the scores as they are now, whatever this wrapper does later.
+
+        Args:
+            name: The layer's name.
+            coverage: As for `export`.
+            risk: As for `export`.
+            **options: As for `export`.
+
+        Returns:
+            A layer that maps the model's inputs to a dict of the tensors that `export` serves.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or lacks what an option needs.
+            TypeError: If an option is unknown.
+
+        Example:
+            >>> inputs = keras.Input((1,))
+            >>> found = bayes.as_layer(coverage=0.9)(inputs)
+            >>> keras.Model(inputs, found["upper"] - found["lower"]).output_shape
+            (None, 1)
         """
         served = Served.of(coverage, risk, options)
         return PosteriorLayer(self._frozen(), served=dataclasses.asdict(served), name=name)
@@ -207,61 +359,99 @@ class Deciding(Predicting):
         risk: float | None = None,
         **options: Any,
     ) -> None:
-        """Write a SavedModel that needs nothing but TensorFlow, and XLA only with `jit_compile`.
+        """Writes a SavedModel that needs nothing but TensorFlow.
 
         Its endpoint `serve`, which is also the default signature, takes any batch size. It returns
-        "mean" and "stddev", or "probabilities"; and "total", "aleatoric" and "epistemic".
-        `coverage` adds "lower" and "upper", or "set", and `risk` adds "accept". `options` are
-        their `joint`, `by_class` and `delta`, and `familiarity=True`, which adds "familiarity".
+        a dict of `"mean"` and `"stddev"`, or `"probabilities"`, and of `"total"`, `"aleatoric"`
+        and `"epistemic"`. With several outputs, each key starts with its output's name.
+
+        Args:
+            filepath: The folder to write.
+            format: Only `"tf_saved_model"` is supported.
+            verbose: False to print nothing.
+            input_signature: The inputs' specs, as for `keras.Model.export`. By default they are the
+                model's own.
+            jit_compile: Whether the endpoint is compiled with XLA, which the server then needs.
+            coverage: Adds `"lower"` and `"upper"` of `predict_interval`, or `"set"` of
+                `predict_set`, at this coverage.
+            risk: Adds `"accept"`, the result of `accept` at this risk.
+            **options: The arguments `joint`, `by_class` and `delta` of those methods, and
+                `familiarity=True`, which adds `"familiarity"`.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or lacks what an option needs.
+            TypeError: If an option is unknown.
+
+        Example:
+            >>> import tensorflow as tf
+            >>> bayes.export("served", coverage=0.9, verbose=False)
+            >>> served = tf.saved_model.load("served")
+            >>> sorted(served.serve(tf.ones((1, 1))))
+            ['aleatoric', 'epistemic', 'lower', 'mean', 'stddev', 'total', 'upper']
         """
         arguments.one_of("format", format, ("tf_saved_model",))
-        fields = Served.of(coverage, risk, options).fields(self._decisions())
-        export(
-            self._fitted().predictor,
-            fields,
-            filepath,
-            verbose is not False,
-            input_signature,
-            jit_compile,
-        )
+        decisions, served = self._fitted().decisions, Served.of(coverage, risk, options)
+        export(decisions, served, filepath, verbose is not False, input_signature, jit_compile)
+
+    def _frozen(self) -> Self:
+        """Returns a copy that shares the present state, and does not follow later changes."""
+        raise NotImplementedError
 
     def _bands(self, x: Any, coverage: float) -> Any:
-        """For each regression output its lower end, mean and upper end, from one pass."""
-        self._require_regression()
-        rule, answer = (
-            self._decisions().regions(coverage),
-            self._answer("predictive", x, None, None),
-        )
-        return self._pack(
-            [
-                np.stack([r["lower"], a["prediction"], r["upper"]]) if "lower" in r else None
-                for r, a in zip(rule(answer), answer, strict=True)
-            ]
+        """Returns each regression's lower ends, means and upper ends from one pass, for a plot."""
+        inputs = Inputs(self._fitted(), x)
+        _require_regression(inputs.fitted)
+        rule, predictions = inputs.fitted.decisions.regions(coverage), inputs.predictions()
+        pairs = zip(rule(predictions), predictions, strict=True)
+        return inputs.pack(
+            [None if "set" in r else np.stack([r["lower"], p.mean, r["upper"]]) for r, p in pairs]
         )
 
     def _coverages(self, x: Any, y: Any, levels: Sequence[float]) -> Array:
-        """For each level, the mean over examples and outputs of the share of labels covered."""
-        predictor, rules = self._fitted().predictor, list(map(self._decisions().regions, levels))
-        labeller, sums = Labeller(predictor.linear, predictor.likelihoods), np.zeros(len(levels))
-        count = 0.0
-        for batch, answer in self._stream(
-            "predictive", self._open(x, y, None, None, None), None, 0
-        ):
-            heads = scored(predictor.likelihoods, labeller(batch), answer)
-            regions = [rule([each.parameters for each in heads]) for rule in rules]
-            for n, (likelihood, _, labels, weight) in enumerate(heads):
+        """Returns the mean share of an example's labels that is covered at each level."""
+        inputs, sums, count = Inputs(self._fitted(), x, y=y), np.zeros(len(levels)), 0.0
+        rules = list(map(inputs.fitted.decisions.regions, levels))
+        for _, heads in inputs.scored():
+            regions = [rule([each.prediction for each in heads]) for rule in rules]
+            for n, (family, _, labels, weight) in enumerate(heads):
                 shares = position_shares(weight).numpy()
-                covered = (np.mean(likelihood.covers(each[n], labels), -1) for each in regions)
+                covered = (np.mean(family.covers(each[n], labels), -1) for each in regions)
                 sums, count = sums + [np.sum(shares * c) for c in covered], count + shares.sum()
         return sums / count
 
-    def _frozen(self) -> Self:
-        """A copy that shares the posterior, and does not follow later calls on this one."""
-        raise NotImplementedError
 
-    def _decisions(self) -> Decisions:
-        fitted = self._fitted()
-        return Decisions(fitted.predictor, fitted.scores, fitted.familiarity)
+def _conformalized(inputs: Inputs, seed: int) -> Fitted:
+    """Returns the state with the scores of these examples, unless it has seen them."""
+    fitted, keys = inputs.fitted, []
 
-    def _field(self, regions: list[dict[str, Tensor]], name: str) -> Any:
-        return self._pack([np.asarray(each[name]) if name in each else None for each in regions])
+    def batches() -> Iterator[list[Scored]]:
+        for batch, scored in inputs.scored():
+            keys.append(hashes(batch.x)[has_labels(scored)])
+            yield scored
+
+    several = [len(h.shape) > 1 or h.positions_last for h in fitted.ensemble.signature.heads]
+    scores = collect(batches(), several, seed)
+    found = np.concatenate(keys)
+    if share := max((each.overlap(found) for each in fitted.seen), default=0):
+        raise ValueError(
+            f"About {share:.0%} of these inputs are ones that the posterior was fitted or "
+            "tuned on, so their scores are too good. Pass examples that nothing has seen."
+        )
+    if inputs.steps is not None and len(np.unique(found)) < 0.99 * len(found):
+        warn(
+            f"Only {len(np.unique(found)):,} of the {len(found):,} inputs differ. If the data "
+            "repeats, the guarantees are invalid: leave out `repeat()`, or lower `steps`."
+        )
+    return replace(fitted, scores=scores, report=replace(fitted.report, num_conformal=len(found)))
+
+
+def _require_regression(fitted: Fitted) -> None:
+    if all(family.classifies for family in fitted.ensemble.families):
+        raise ValueError(
+            "Intervals and quantiles are for regression, and this model is a classifier. Use "
+            "`predict` for its probabilities, or `predict_set`."
+        )
+
+
+def _field(regions: list[Region], name: str) -> list[Array | None]:
+    return [np.asarray(each[name]) if name in each else None for each in regions]

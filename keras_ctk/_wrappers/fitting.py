@@ -1,89 +1,37 @@
-"""A wrapper's arguments, and its `fit` and `update`."""
+"""A wrapper's `plan`, `fit` and `update`. Their examples continue that of `ConnectivityLaplace`."""
 
-import copy
-import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from dataclasses import replace
+from typing import Any
 
 import keras
 
-from keras_ctk._base import arguments
 from keras_ctk._base.devices import full_float32
-from keras_ctk._base.types import JitCompile, Verbose
+from keras_ctk._base.types import Verbose
 from keras_ctk._bounds.held_out import check_boundable
 from keras_ctk._curvature.ggn import Curvature
-from keras_ctk._curvature.labelling import Labeller, require_labels
 from keras_ctk._data.batch import rebatch
 from keras_ctk._data.columns import check_columns, columns_of
-from keras_ctk._data.examples import open_examples
+from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._data.holdout import training_and_validation
 from keras_ctk._data.monitor import Monitor
+from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.seen import Seen
-from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._labelling import Labeller, require_labels
 from keras_ctk._network.model_structure import expected_inputs
-from keras_ctk._network.subset import Subset
-from keras_ctk._network.suitability import check_model
 from keras_ctk._posterior import diagnostics
+from keras_ctk._posterior.fitted import Posterior
 from keras_ctk._posterior.fitting import fit_posterior, with_kl
-from keras_ctk._posterior.options import PosteriorOptions
 from keras_ctk._posterior.plan import Plan, plan_fit
 from keras_ctk._posterior.prior import from_weight_decay
 from keras_ctk._posterior.updating import update_posterior
-from keras_ctk._wrappers.deciding import Deciding
 from keras_ctk._wrappers.progress import Progress
-from keras_ctk._wrappers.storing import StoredWrapper, Untracked
+from keras_ctk._wrappers.storing import StoredWrapper
 
 
-class Wrapper(StoredWrapper, Deciding):
-    def __init__(
-        self,
-        model: keras.Model,
-        *,
-        likelihood: Any = "auto",
-        prior_scale: float | str = "auto",
-        noise_scale: Any = "auto",
-        method: str = "auto",
-        num_samples: int = 32,
-        shift_mean: bool = False,
-        rtol: float = 0.05,
-        max_iterations: int = 100,
-        rank: int = 2000,
-        memory_budget: float = arguments.DEFAULT_MEMORY_BUDGET,
-        subset: Subset = None,
-        outputs: Literal["auto", "logits", "raw"] = "auto",
-        seed: int = 0,
-        jit_compile: JitCompile = "auto",
-        name: str | None = None,
-        **more: Any,
-    ) -> None:
-        given: dict[str, Any] = {"prior_mean": None} | locals() | self._own_options(more)
-        names = [field.name for field in dataclasses.fields(PosteriorOptions)]
-        options = PosteriorOptions(**{name: given[name] for name in names})
-        check_model(model)
-        super().__init__(name=name, dtype="float32", autocast=False)
-        self._untracked = Untracked(model, options)
-        if hasattr(model, "output_names") and not _keys_name_the_outputs(model):
-            self.output_names = list(model.output_names)
-        self.built = True
-
-    def _own_options(self, more: dict[str, Any]) -> dict[str, Any]:
-        """Check the arguments that only a subclass takes."""
-        if more:
-            raise TypeError(f"{type(self).__name__} takes no argument {next(iter(more))!r}.")
-        return {}
-
-    def _frozen(self) -> Self:
-        self._fitted()
-        frozen = type(self)(self._untracked.model, name=self.name)
-        frozen._untracked = copy.copy(self._untracked)
-        return frozen
-
-    def _stored_likelihoods(self) -> Sequence[Likelihood]:
-        """A loss of the user's own is not saved, so a loaded wrapper keeps what it said."""
-        state = self._untracked
-        lost = state.own and vars(state.model).get("loss") is None
-        return state.fitted.predictor.likelihoods if lost and state.fitted else ()
+class Wrapper(StoredWrapper):
+    """What `ConnectivityLaplace` and `LinearizedLaplace` share."""
 
     @full_float32()
     def fit(
@@ -103,30 +51,42 @@ class Wrapper(StoredWrapper, Deciding):
         shuffle: bool = False,
         epochs: None = None,
     ) -> keras.callbacks.History:
-        """Compute the posterior around the model's present weights.
+        """Computes the posterior around the model's present weights.
 
         If it fails or is interrupted, the previous posterior stays as it was.
 
         Args:
             x: The data that the model was trained on, in any form that `keras.Model.fit` takes.
-            y: Its labels.
+            y: Its labels, unless `x` holds them.
             batch_size: The most examples to compute on at once.
             sample_weight: How many times each example, or each position in it, counts.
-            class_weight: The same by class. Pass it if the model was trained with it.
-            validation_data: Data that the model was not trained on, to tune the scales that are
-                `"auto"`, and a classifier's temperature and class bias.
-            validation_split: Or the fraction at the end of the arrays to use for that. Pass the
-                one that the model was trained with, which holds out the same examples.
-            validation_steps: As `steps_per_epoch`, for `validation_data`.
-            steps_per_epoch: Read this many batches once and keep them. Data that is endless,
-                randomly augmented or readable only once needs it.
+            class_weight: A dict of such a weight for each class. Pass it if the model was trained
+                with it.
+            validation_data: Data that the model was not trained on. It tunes the scales that are
+                `"auto"` and a classifier's temperature and class bias, and enables `familiarity`.
+            validation_split: The fraction at the end of the arrays to use as `validation_data`.
+                Pass the one that the model was trained with, which holds out the same examples.
+            steps_per_epoch: How many batches to read once and keep. Data that is endless, randomly
+                augmented or readable only once needs it.
+            validation_steps: How many batches of `validation_data` to read once and keep.
             callbacks: Keras callbacks. They see each step of the solver as an epoch.
-            verbose: 0 for silence.
-            shuffle: Ignored: the posterior does not depend on the order of the examples.
-            epochs: Refused: there is nothing to train.
+            verbose: 0 to print nothing.
+            shuffle: It is ignored, since the posterior does not depend on the examples' order.
+            epochs: It is refused, since there is nothing to train.
 
         Returns:
-            A `History` of the solver's `"residual"`.
+            A `keras.callbacks.History` with the solver's `"residual"` after each step.
+
+        Raises:
+            ValueError: If the data or the labels do not suit the model, the data changes between
+                passes, or the model's derivative fails its self-checks.
+            MemoryError: If the method would not fit in `memory_budget`.
+
+        Example:
+            >>> bayes = ctk.ConnectivityLaplace(model)
+            >>> history = bayes.fit(x, y, validation_data=(x_val, y_val), verbose=0)
+            >>> round(bayes.report.noise_scale, 1)
+            0.5
         """
         if epochs is not None:
             raise ValueError(
@@ -134,54 +94,69 @@ class Wrapper(StoredWrapper, Deciding):
                 "no `epochs`. Train with the model's own `fit` first. `rtol` and `max_iterations` "
                 "control the solver."
             )
-        model, options = self._untracked.model, self._untracked.options
-        progress, kl = Progress(self, callbacks, verbose), "kl" in self._untracked.needs
-        examples, validation = training_and_validation(
-            (x, y, sample_weight),
-            validation_data,
-            validation_split,
-            expected=expected_inputs(model),
-            batch_size=batch_size,
-            steps=steps_per_epoch,
-            validation_steps=validation_steps,
-        )
-        require_labels(examples.probe)
-        check_columns(validation_data, columns := columns_of(x))
+        progress = Progress(self, callbacks, verbose)
+        with self._state.changing():
+            data, steps = (x, y, sample_weight), (steps_per_epoch, validation_steps)
+            examples, validation = training_and_validation(
+                data, validation_data, validation_split, self._expected_inputs(), batch_size, *steps
+            )
+            require_labels(examples.probe)
+            check_columns(validation_data, columns := columns_of(x))
+            curvature = self._curvature(examples, batch_size, progress)
+            fitted = self._posterior(curvature, class_weight, validation, progress)
+            seen = [Seen.of(each) for each in (examples, validation) if each]
+            progress.end()
+            self._state.fitted = replace(fitted, seen=seen, columns=columns)
+        return progress.history
+
+    def _expected_inputs(self) -> Expected:
+        return expected_inputs(self._setup.model)
+
+    def _curvature(
+        self, examples: Examples, batch_size: int | None, monitor: Monitor, check: bool = True
+    ) -> Curvature:
+        """Returns the curvature before any pass. Without `check`, the self-checks are left out."""
+        model, options, earlier = self._setup.model, self._setup.options, self._state.fitted
+        # A loss of the user's own is not saved, so a loaded wrapper keeps the likelihood it gave.
+        lost = self._setup.is_loaded and vars(model).get("loss") is None
+        known = earlier.ensemble.likelihoods if earlier and lost else ()
         linear, likelihoods = options.linearise(
-            model,
-            examples,
-            self._space,
-            wrapper=self,
-            monitor=progress,
-            known=self._stored_likelihoods(),
+            model, examples, self._space, wrapper=self, monitor=monitor, check=check, known=known
         )
+        labeller = Labeller(linear.signature, likelihoods)
         settings = options.settings(linear, likelihoods, batch_size)
-        size = linear.product_batch_size(0, settings.memory_budget, settings.batch_size)
-        for batch in rebatch(validation or (), size):
-            Labeller(linear, likelihoods)(batch)  # Refuses bad labels now, and not after the solve.
-        labeller = Labeller(linear, likelihoods, class_weight)
-        curvature = Curvature.of(labeller, examples, settings, progress).with_totals()
-        if kl:
+        return Curvature(linear, labeller, examples, settings, monitor)
+
+    def _posterior(
+        self,
+        curvature: Curvature,
+        class_weight: Any,
+        validation: Examples | None,
+        progress: Progress,
+    ) -> Posterior:
+        options, labeller = (
+            self._setup.options,
+            replace(curvature.labeller, class_weight=class_weight),
+        )
+        for batch in rebatch(validation or (), curvature.sizer.for_products()):
+            curvature.labeller(batch)  # Refuses bad labels now, and not after the solve.
+        curvature = replace(curvature, labeller=labeller).with_features().with_totals()
+        if self._needs.kl:
             check_boundable(curvature)
         prior = options.prior(will_be_tuned=validation is not None)
         if options.prior_scale == "weight_decay":
             curvature, prior = from_weight_decay(curvature, prior)
         method = options.method_for(curvature, validation)
         progress.begin(
-            f"Fitting the posterior over {linear.size:,} weights to {examples.count:,} examples: "
-            f"method {method}, likelihood {', '.join(each.name for each in likelihoods)}"
+            f"Fitting the posterior over {curvature.linear.size:,} weights to "
+            f"{curvature.examples.count:,} examples: method {method}, likelihood "
+            + ", ".join(each.name for each in curvature.likelihoods)
         )
         fitted, scales = fit_posterior(curvature, prior, method, options.shift_mean, validation)
         if validation is None:
             diagnostics.warn_about_noise(curvature, scales)
             diagnostics.warn_if_underconfident(curvature, fitted.predictor)
-        if kl:
-            fitted = with_kl(curvature, prior, fitted, scales.noise)
-        seen = [Seen.of(each) for each in (examples, validation) if each]
-        fitted = fitted._replace(seen=seen, columns=columns)
-        progress.end()
-        self._untracked.fitted = fitted
-        return progress.history
+        return with_kl(curvature, prior, fitted, scales.noise) if self._needs.kl else fitted
 
     @full_float32()
     def plan(
@@ -197,34 +172,40 @@ class Wrapper(StoredWrapper, Deciding):
         validation_steps: int | None = None,
         **others: Any,
     ) -> Plan:
-        """What `fit` will do with these arguments, and what it will cost. Print the result.
+        """Returns what `fit` will do with these arguments, and what it will cost.
 
         It reads the data once and times a few batches. It changes nothing, but it uses up a
         generator as `fit` would.
+
+        Args:
+            x: As for `fit`.
+            y: As for `fit`.
+            batch_size: As for `fit`.
+            sample_weight: As for `fit`.
+            validation_data: As for `fit`.
+            validation_split: As for `fit`.
+            steps_per_epoch: As for `fit`.
+            validation_steps: As for `fit`.
+            **others: The other arguments of `fit`, which make no difference to the plan.
+
+        Returns:
+            A `Plan`, which prints as a table of the time and memory that each method needs.
+
+        Raises:
+            TypeError: If `fit` does not take one of the arguments.
+            ValueError: If the data does not suit the model.
+
+        Example:
+            >>> ctk.ConnectivityLaplace(model).plan(x, y).method
+            'exact'
         """
         inspect.signature(self.fit).bind(x, y, **others)
-        model, options = self._untracked.model, self._untracked.options
+        data, steps = (x, y, sample_weight), (steps_per_epoch, validation_steps)
         examples, validation = training_and_validation(
-            (x, y, sample_weight),
-            validation_data,
-            validation_split,
-            expected=expected_inputs(model),
-            batch_size=batch_size,
-            steps=steps_per_epoch,
-            validation_steps=validation_steps,
+            data, validation_data, validation_split, self._expected_inputs(), batch_size, *steps
         )
-        linear, likelihoods = options.linearise(
-            model, examples, self._space, check=False, known=self._stored_likelihoods()
-        )
-        settings = options.settings(linear, likelihoods, batch_size)
-        curvature = Curvature(
-            linear, Labeller(linear, likelihoods), examples, settings, Monitor(), None
-        )
-        method, count = (
-            options.method_for(curvature, validation),
-            validation.count if validation else 0,
-        )
-        return plan_fit(curvature, options.prior(), method, options.shift_mean, count)
+        curvature = self._curvature(examples, batch_size, Monitor(), check=False)
+        return plan_fit(curvature, self._setup.options, validation)
 
     @full_float32()
     def update(
@@ -239,37 +220,52 @@ class Wrapper(StoredWrapper, Deciding):
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         verbose: Verbose = "auto",
     ) -> keras.callbacks.History:
-        """Take in new data, with the present posterior as its prior and without the old data.
+        """Takes in new data, with the present posterior as its prior and without the old data.
 
         The mean moves towards the new labels, whatever `shift_mean` was. The weights that the
-        network is linearised at, the scales and the calibration stay. It works for every
-        method but `"rto"`, and the arguments are those of `fit`.
+        network is linearised at, the scales and the calibration stay.
+
+        Args:
+            x: The new data, in any form that `fit` takes.
+            y: Its labels, unless `x` holds them.
+            batch_size: The most examples to compute on at once.
+            sample_weight: How many times each example, or each position in it, counts.
+            class_weight: A dict of such a weight for each class.
+            steps: How many batches to read once and keep, as `steps_per_epoch` does for `fit`.
+            callbacks: Keras callbacks. They see each step of the solver as an epoch.
+            verbose: 0 to print nothing.
+
+        Returns:
+            A `keras.callbacks.History` with the solver's `"residual"` after each step.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If the method is `"rto"` or the likelihood is `"student_t"`, which cannot
+                be updated, or if the data does not suit the model.
+
+        Example:
+            >>> before = bayes.uncertainty(x_test).epistemic
+            >>> history = bayes.update(x_cal, y_cal, verbose=0)
+            >>> bool(np.all(bayes.uncertainty(x_test).epistemic < before))
+            True
         """
-        earlier, options = self._fitted(), self._untracked.options
-        progress, kl = Progress(self, callbacks, verbose), "kl" in self._untracked.needs
-        earlier.predictor.linear.check_unchanged()
-        check_columns(x, earlier.columns)
-        expected = expected_inputs(self._untracked.model)
-        examples = open_examples((x, y, sample_weight), expected, steps, batch_size)
-        require_labels(examples.probe)
-        linear = earlier.predictor.linear.checked_on(examples.probe.x).for_inputs_of(
-            examples.largest
-        )
-        labeller = Labeller(linear, earlier.predictor.likelihoods, class_weight)
-        settings = options.settings(linear, labeller.likelihoods, batch_size)
-        curvature = Curvature.of(labeller, examples, settings, progress)
-        progress.begin(f"Updating the posterior with {examples.count:,} examples")
-        fitted = update_posterior(earlier, curvature, options.prior(), kl)
-        # New data is often little, and would be lost in a sample of all the data.
-        updates = Seen.of(examples, earlier.seen[2] if len(earlier.seen) > 2 else None)
-        fitted = fitted._replace(seen=[*earlier.seen[:2], updates], columns=earlier.columns)
-        progress.end()
-        self._untracked.fitted = fitted
+        progress, options = Progress(self, callbacks, verbose), self._setup.options
+        with self._state.changing():
+            earlier = self._fitted()
+            signature, likelihoods = earlier.ensemble.signature, earlier.ensemble.likelihoods
+            signature.check_unchanged()
+            check_columns(x, earlier.columns)
+            expected = self._expected_inputs()
+            examples = open_examples((x, y, sample_weight), expected, steps, batch_size)
+            require_labels(examples.probe)
+            linear = earlier.predictor.linear.checked_on(examples.probe.x)
+            labeller = Labeller(signature, likelihoods, class_weight)
+            settings = options.settings(linear, likelihoods, batch_size)
+            curvature = Curvature(linear, labeller, examples, settings, progress).with_features()
+            progress.begin(f"Updating the posterior with {examples.count:,} examples")
+            fitted = update_posterior(earlier, curvature, options.prior(), self._needs.kl)
+            # New data is often little, and would be lost in a sample of all the data.
+            seen = [*earlier.seen[:2], Seen.of(examples, *earlier.seen[2:])]
+            progress.end()
+            self._state.fitted = replace(fitted, seen=seen, columns=earlier.columns)
         return progress.history
-
-
-def _keys_name_the_outputs(model: keras.Model) -> bool:
-    """Given the layers' names instead, an older Keras would find no output for a metric."""
-    outputs = getattr(model, "output", None)
-    flat = isinstance(outputs, Mapping) and not any(map(keras.tree.is_nested, outputs.values()))
-    return flat and set(outputs or ()) != set(model.output_names)

@@ -1,6 +1,7 @@
 """What a metric is given, in one form for the wrappers and for plain classifiers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -9,45 +10,52 @@ from keras_ctk._base.types import Tensor
 from keras_ctk._likelihoods.families.bernoulli import Bernoulli
 from keras_ctk._likelihoods.families.categorical import Categorical
 from keras_ctk._likelihoods.labels import same_but_for_ones
+from keras_ctk._likelihoods.predictive import Prediction, Region
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network import internals
 
 
-class ForBounds(NamedTuple):
-    """What the bound metrics need beyond a `Scored`."""
+@dataclass(frozen=True)
+class Needs:
+    """What a wrapper must work out for its compiled metrics, as their `needs_…` attributes say."""
 
+    votes: bool = False
+    kl: bool = False
+    decisions: bool = False
+
+    @classmethod
+    def of(cls, metrics: Any) -> "Needs":
+        given = tf.nest.flatten(metrics)
+        return cls(*(any(getattr(m, f"needs_{f.name}", False) for m in given) for f in fields(cls)))
+
+
+class Attached(NamedTuple):
+    """What a wrapper gives a metric for one head and batch, beyond the predicted mean.
+
+    Attributes:
+        scored: The prediction and the labels, without the sample weights.
+        weight: The labels' weights with the sample weights, which Keras itself hands only to
+            `weighted_metrics`.
+        kl: The posterior's KL divergence, if it was computed.
+        region: Maps `coverage`, `joint` and `by_class` to the intervals or sets, as (B, T, K).
+        accepted: Maps `risk` and `delta` to whether each example is accepted.
+    """
+
+    scored: Scored
     weight: Tensor
-    """With the sample weights, which Keras hands only to `weighted_metrics`."""
     kl: float | None
-
-
-class ForDecisions(NamedTuple):
-    """One head's decisions for the batch, as its wrapper makes them."""
-
-    region: Callable[[float, bool, bool], dict[str, Tensor]]
-    """From `coverage`, `joint` and `by_class`, as (B, T, K)."""
+    region: Callable[[float, bool, bool], Region]
     accepted: Callable[[float, float], Tensor]
-    """From `risk` and `delta`."""
 
 
-def attach(
-    prediction: Tensor, scored: Scored, for_bounds: ForBounds, decisions: ForDecisions
-) -> None:
+def attach(y_pred: Tensor, extra: Attached) -> Tensor:
     """Keras's own metrics need a plain tensor, so a wrapper sends the rest along on it."""
-    prediction._ctk_scored, prediction._ctk_for_bounds = scored, for_bounds
-    prediction._ctk_for_decisions = decisions
+    y_pred._ctk_attached = extra
+    return y_pred
 
 
-def for_bounds(prediction: Tensor) -> ForBounds | None:
-    return getattr(prediction, "_ctk_for_bounds", None)
-
-
-def for_decisions(prediction: Tensor) -> ForDecisions | None:
-    return getattr(prediction, "_ctk_for_decisions", None)
-
-
-def is_attached(prediction: Tensor) -> bool:
-    return hasattr(prediction, "_ctk_scored")
+def attached(y_pred: Tensor) -> Attached | None:
+    return getattr(y_pred, "_ctk_attached", None)
 
 
 def read(
@@ -58,9 +66,9 @@ def read(
     ignore_class: int | None,
     sample_weight: Tensor = None,
 ) -> Scored:
-    """What a wrapper attached, or else a plain classifier's output."""
-    if is_attached(y_pred):
-        return y_pred._ctk_scored
+    """Returns what a wrapper attached, or else reads the output of a plain classifier."""
+    if extra := attached(y_pred):
+        return extra.scored
     mask = internals.mask_of(y_pred)
     output, y = (tf.cast(tensor, tf.float64) for tensor in (y_pred, y_true))
     output = output[:, None] if output.shape.rank == 1 else output
@@ -104,19 +112,15 @@ def read(
     # XLA drops assertions, and NaN is at least not mistaken for an answer.
     present *= tf.where(valid, tf.constant(1.0, tf.float64), float("nan"))
     likelihood = Bernoulli() if binary else Categorical()
-    return Scored(likelihood, {"prediction": p, "logits": logits}, y, present)
+    return Scored(
+        likelihood, Prediction(p, logits=logits, mask=tf.cast(present > 0, p.dtype)), y, present
+    )
 
 
 def _log(p: Tensor) -> Tensor:
-    """With the floor that Keras's cross-entropies use."""
+    """Returns the logarithm, with the floor that Keras's cross-entropies use."""
     return tf.math.log(tf.maximum(p, 1e-7))
 
 
 def _sums_to_one(p: Tensor) -> Tensor:
     return tf.abs(tf.reduce_sum(p, -1, keepdims=True) - 1) < 0.02
-
-
-def needed_by(metrics: Any) -> set[str]:
-    """What a wrapper must work out for these metrics, as their `needs_…` attributes say."""
-    given = tf.nest.flatten(metrics)
-    return {n for n in ("votes", "kl") if any(getattr(m, f"needs_{n}", False) for m in given)}

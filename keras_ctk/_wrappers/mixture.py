@@ -1,6 +1,5 @@
 """Several fitted wrappers as one."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -10,60 +9,85 @@ from keras_ctk._base.types import Nest
 from keras_ctk._data.batch import example_shapes
 from keras_ctk._decisions.scores import Scores
 from keras_ctk._network.model_structure import first_rows
-from keras_ctk._posterior.familiarity import pooled
-from keras_ctk._posterior.fitting import Mixed, Posterior
-from keras_ctk._posterior.mixture import MixturePredictor
+from keras_ctk._posterior.fitted import Fitted
 from keras_ctk._posterior.report import Report, mixture_report
+from keras_ctk._prediction.ensemble import Ensemble
+from keras_ctk._prediction.familiarity import pooled
 from keras_ctk._saving import file_format
 from keras_ctk._saving.file_format import serializable
 from keras_ctk._wrappers.deciding import Deciding
 from keras_ctk._wrappers.fitting import Wrapper
 
 
-@dataclasses.dataclass
-class _State:
-    """`stored` has what a file held, until the members have been loaded too."""
+class _Loaded:
+    """The mixture's own part of a file. Keras loads it before the members."""
 
-    options: Any
-    fitted: Mixed | None = None
-    needs: set[str] = dataclasses.field(default_factory=set)
-    stored: tuple[Scores | None, int] = (None, 0)
+    def __init__(self, scores: Scores | None = None, num_conformal: int = 0) -> None:
+        self.scores, self.num_conformal = scores, num_conformal
 
 
 @serializable
 class Mixture(Deciding):
     """Fitted wrappers of several models for one task, as one predictor with equal weights.
 
-    It predicts, decides, saves and exports as a wrapper does, and what its members disagree on
-    counts as epistemic. It keeps their posteriors as they are now, whatever they do later. Their
-    conformal scores do not carry over: call `conformalize` on the mixture.
+    It has a wrapper's methods for predicting, deciding, saving and exporting. What its members
+    disagree on counts as epistemic uncertainty. It keeps their posteriors as they are now,
+    whatever they do later. Their conformal scores do not carry over: call `conformalize` on the
+    mixture.
 
     Args:
         members: Wrappers with the same inputs, outputs and likelihoods. Their models may differ.
         name: The mixture's name.
+
+    Raises:
+        TypeError: If a member is not a `ConnectivityLaplace` or a `LinearizedLaplace`.
+        ValueError: If there are fewer than two, one is not fitted, or their tasks differ.
+
+    Example:
+        With `model`, `bayes` and the data from the example of `ConnectivityLaplace`:
+
+        >>> other = ctk.LinearizedLaplace(model)
+        >>> history = other.fit(x, y, verbose=0)
+        >>> ctk.Mixture([bayes, other]).predict(x_test, verbose=0).shape
+        (200, 1)
     """
 
     def __init__(self, members: Iterable[Wrapper], *, name: str | None = None) -> None:
         given = [members] if isinstance(members, keras.Model) else list(members)
         _check_members(given)
         self._hold([each._frozen() for each in given], name)
+        self._fitted()
 
-    def _hold(self, members: list[Wrapper], name: str | None) -> None:
-        super().__init__(name=name, dtype="float32", autocast=False)
-        self._members, self._untracked = members, _State(members[0]._untracked.options)
+    def _hold(self, members: list[Wrapper], name: str | None) -> Self:
+        super().__init__(name, members[0]._seed)
+        self._members, self._loaded = members, _Loaded()
         if hasattr(members[0], "output_names"):
             self.output_names = list(members[0].output_names)
         self.built = True
+        return self
 
-    @classmethod
-    def _holding(cls, members: list[Wrapper], name: str) -> Self:
-        mixture = cls.__new__(cls)
-        mixture._hold(members, name)
-        return mixture
+    def _fitted(self) -> Fitted:
+        """After loading, the state is put together when it is first read."""
+        if (fitted := self._state.fitted) is None:
+            members = [each._fitted() for each in self._members]
+            self._state.fitted = fitted = Fitted(
+                Ensemble(*(each.predictor for each in members)),
+                mixture_report([each.report for each in members], self._loaded.num_conformal),
+                [seen for each in members for seen in each.seen],
+                pooled([each.familiarity for each in members]),
+                members[0].columns,
+                self._loaded.scores,
+            )
+        return fitted
+
+    def _frozen(self) -> Self:
+        frozen = self.__new__(type(self))._hold([e._frozen() for e in self._members], self.name)
+        frozen._state.fitted = self._fitted()
+        return frozen
 
     @property
     def reports(self) -> list[Report]:
-        """Each member's `report`."""
+        """The `report` of each member."""
         return [each.report for each in self._members]
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,10 +102,10 @@ class Mixture(Deciding):
         config = file_format.unstamped(config)
         load = keras.saving.deserialize_keras_object
         members = [load(each, custom_objects=custom_objects) for each in config["members"]]
-        return cls._holding(members, config["name"])
+        return cls.__new__(cls)._hold(members, config["name"])
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        """Write a `.keras` file for `keras.saving.load_model`. A failure leaves the old one."""
+        """Writes a `.keras` file, as a wrapper's `save` does."""
         super().save(*args, **kwargs)
         for each in self._members:
             each._warn_if_not_loadable()
@@ -100,37 +124,16 @@ class Mixture(Deciding):
                 f"{len(self._members)}. Use `keras.saving.load_model`."
             )
         scores = Scores.from_arrays(groups["conformal"]) if groups["conformal"] else None
-        self._untracked.fitted, self._untracked.stored = None, (scores, facts["num_conformal"])
+        self._loaded, self._state.fitted = _Loaded(scores, facts["num_conformal"]), None
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        """Take the state from a `.weights.h5` or `.keras` file. A failure leaves it as it was."""
-        states = [each._untracked for each in (self, *self._members)]
-        earlier = [dict(vars(state)) for state in states]
-        try:
-            super().load_weights(*args, **kwargs)
-        except BaseException:
-            for state, values in zip(states, earlier, strict=True):
-                vars(state).update(values)
-            raise
-
-    def _fitted(self) -> Mixed:
-        state: _State = self._untracked
-        if state.fitted is None:
-            members, (scores, count) = [each._fitted() for each in self._members], state.stored
-            state.fitted = Mixed(
-                MixturePredictor([each.predictor for each in members]),
-                mixture_report([each.report for each in members], count),
-                [seen for each in members for seen in each.seen],
-                pooled([each.familiarity for each in members]),
-                members[0].columns,
-                scores,
-            )
-        return state.fitted
-
-    def _frozen(self) -> Self:
-        frozen = self._holding([each._frozen() for each in self._members], self.name)
-        frozen._untracked = dataclasses.replace(self._untracked)
-        return frozen
+        """Takes the state from a `.weights.h5` or `.keras` file. A failure leaves it as it was."""
+        with self._state.changing():
+            copy = self._frozen()
+            super(Mixture, copy).load_weights(*args, **kwargs)
+            self._state.fitted = copy._fitted()
+            for member, loaded in zip(self._members, copy._members, strict=True):
+                member._state.fitted = loaded._fitted()
 
 
 def _check_members(members: Sequence[Any]) -> None:
@@ -143,9 +146,9 @@ def _check_members(members: Sequence[Any]) -> None:
                 f"{which} is a {type(member).__name__}. Pass a fitted `ConnectivityLaplace` or "
                 "`LinearizedLaplace` of each model."
             )
-        if member._untracked.fitted is None:
+        if member._state.fitted is None:
             raise ValueError(f"{which} is not fitted. Call its `fit` first.")
-        x = first_rows(members[0]._fitted().predictor.linear.probe, 1)
+        x = first_rows(members[0]._fitted().ensemble.signature.probe, 1)
         pairs = zip(_traits(member._fitted(), x), _traits(members[0]._fitted(), x), strict=True)
         for (what, own), (kind, first) in pairs:
             if what != kind:
@@ -157,17 +160,17 @@ def _check_members(members: Sequence[Any]) -> None:
                 )
 
 
-def _traits(posterior: Posterior, x: Nest) -> Iterator[tuple[str, Any]]:
-    """What members must share. `x` is an input of the first."""
-    linear, likelihoods = posterior.predictor.linear, posterior.predictor.likelihoods
-    inputs = keras.tree.flatten_with_path(linear.probe)
+def _traits(fitted: Fitted, x: Nest) -> Iterator[tuple[str, Any]]:
+    """Yields, by name, what all members must share. `x` is an input of the first member."""
+    signature, likelihoods = fitted.ensemble.signature, fitted.ensemble.likelihoods
+    inputs = keras.tree.flatten_with_path(signature.probe)
     yield "inputs", [(*path, "text" if x.dtype == object else "numbers") for path, x in inputs]
-    yield "columns", list(posterior.columns)
-    yield "outputs", linear.structure.output_nest
+    yield "columns", list(fitted.columns)
+    yield "outputs", signature.pack(list(range(len(likelihoods))))
     yield "likelihoods", [each.name for each in likelihoods]
     try:
-        yield "output shapes", linear.output_shapes(x)
+        yield "output shapes", signature.output_shapes(x)
     except ValueError:
-        yield "inputs of shape", example_shapes(linear.probe)
+        yield "inputs of shape", example_shapes(signature.probe)
     yield "ignored labels", [str(each.ignore_class) for each in likelihoods]
-    yield "type", linear.dtype.name
+    yield "type", signature.dtype.name

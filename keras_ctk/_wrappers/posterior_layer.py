@@ -13,6 +13,7 @@ from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._saving import file_format
 from keras_ctk._saving.export import Served
 from keras_ctk._saving.file_format import serializable
+from keras_ctk._wrappers.inputs import Inputs
 
 
 @serializable
@@ -23,19 +24,19 @@ class PosteriorLayer(internals.HidingLayer):
         super().__init__(**{"autocast": False, **kwargs})
         self.wrapper, self._served = wrapper, Served(**served or {})
         # A functional model is rebuilt before its posterior is loaded, and needs them then.
-        self._shapes = shapes or _output_shapes(wrapper._decisions(), self._served)
+        self._shapes = shapes or _output_shapes(wrapper._fitted().decisions, self._served)
         self.supports_jit, self.built = False, True
 
     def call(self, inputs: Nest) -> dict[str, Tensor]:
-        fields = self._served.fields(self.wrapper._decisions())
-        named = fields(lambda query: self.wrapper._answer(query, inputs, None, None))
+        fitted = self.wrapper._fitted()
+        named = self._served.fields(fitted.decisions)(Inputs(fitted, inputs).results)
         return {name: tf.ensure_shape(named[name], shape) for name, shape, _ in self._shapes}
 
     def compute_output_spec(self, inputs: Nest) -> dict[str, Any]:
         return {name: keras.KerasTensor(shape, dtype) for name, shape, dtype in self._shapes}
 
     def _hidden(self) -> list[keras.Layer]:
-        return [each.linear.model for each in self.wrapper._fitted().predictor.members]
+        return [each.signature.model for each in self.wrapper._fitted().ensemble.members]
 
     def get_config(self) -> dict[str, Any]:
         wrapper = keras.saving.serialize_keras_object(self.wrapper)
@@ -50,17 +51,19 @@ class PosteriorLayer(internals.HidingLayer):
 
 
 def _output_shapes(decisions: Decisions, served: Served) -> list[tuple[str, list[int | None], str]]:
-    predictor, linear = decisions.predictor, decisions.predictor.linear
-    first = tf.nest.map_structure(lambda leaf: tf.constant(leaf[:1]), linear.probe)
-    declared = expected_inputs(linear.model)
+    ensemble, signature = decisions.ensemble, decisions.ensemble.signature
+    first = tf.nest.map_structure(lambda leaf: tf.constant(leaf[:1]), signature.probe)
+    declared = expected_inputs(signature.model)
     fixed = declared.names and all(None not in shape[1:] for shape in declared.shapes or ())
     found = []
-    for name, tensor in served.fields(decisions)(lambda query: predictor(query, first, 1)).items():
+    for name, tensor in served.fields(decisions)(
+        lambda summary: ensemble.in_graph(summary, first)
+    ).items():
         shape = [None, *tensor.shape[1:]]
         if not fixed:
             units = name.endswith(
                 ("probabilities", "mean", "stddev", "scale", "freedom", "lower", "upper", "set")
-            ) and any(not head.positions_last for head in linear.structure.heads)
+            ) and any(not head.positions_last for head in signature.heads)
             shape = [None] * (len(shape) - units) + shape[len(shape) - units :]
         found.append((name, shape, tensor.dtype.name))
     return found

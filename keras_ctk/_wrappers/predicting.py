@@ -1,30 +1,28 @@
-"""What a fitted wrapper answers."""
+"""The methods by which a fitted wrapper predicts.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+Their examples continue the example of `ConnectivityLaplace`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_ctk._base import arguments
 from keras_ctk._base.results import Result
 from keras_ctk._base.types import Nest, Verbose
-from keras_ctk._curvature.ggn import DEFAULT_BATCH_SIZE
-from keras_ctk._data.batch import Batch
-from keras_ctk._data.columns import check_columns
-from keras_ctk._data.sources import Source, checked, open_source
-from keras_ctk._network.model_structure import expected_inputs
-from keras_ctk._posterior.distributions import distributions
-from keras_ctk._posterior.fitting import Fitted
-from keras_ctk._posterior.noise.multivariate import check_multivariate
-from keras_ctk._posterior.predictor import Answer, Query, concatenate
+from keras_ctk._posterior.fitted import Fitted
 from keras_ctk._posterior.report import Report
+from keras_ctk._prediction import distributions
+from keras_ctk._prediction.ensemble import concatenate
+from keras_ctk._prediction.summaries import Outputs, Predict
 from keras_ctk._saving.safe_saving import SafeSaving
-from keras_ctk._wrappers import evaluation, metric_inputs
-from keras_ctk._wrappers.progress import with_bar
-from keras_ctk._wrappers.storing import NotFitted
+from keras_ctk._wrappers import evaluation
+from keras_ctk._wrappers.inputs import Inputs
+from keras_ctk._wrappers.metric_inputs import Needs
+from keras_ctk._wrappers.state import NotFitted, State
 from keras_ctk._wrappers.summary import summary_lines
 
 
@@ -38,6 +36,11 @@ class Uncertainty(Result):
         total: The sum of the other two.
         aleatoric: The part that more data would not remove.
         epistemic: The part that comes from the weights; for classifiers, the mutual information.
+
+    Example:
+        >>> import keras_ctk as ctk
+        >>> ctk.Uncertainty(total=0.3, aleatoric=0.25, epistemic=0.05).to_dict()
+        {'total': 0.3, 'aleatoric': 0.25, 'epistemic': 0.05}
     """
 
     total: Any
@@ -46,32 +49,66 @@ class Uncertainty(Result):
 
 
 class Predicting(SafeSaving):
-    _untracked: Any
+    """A Keras model that predicts from a `Fitted`. Each method reads that state exactly once."""
+
+    def __init__(self, name: str | None, seed: int) -> None:
+        super().__init__(name=name, dtype="float32", autocast=False)
+        self._state, self._needs, self._seed = State(), Needs(), seed
 
     def _fitted(self) -> Fitted:
-        raise NotImplementedError
+        if (fitted := self._state.fitted) is None:
+            raise NotFitted(
+                f"This {type(self).__name__} is not fitted. Call `fit(x, y)` first, with the data "
+                "that the model was trained on."
+            )
+        return fitted
 
     @property
     def report(self) -> Report:
-        """How the posterior was fitted."""
+        """How the posterior was fitted.
+
+        Returns:
+            A `Report` of the method, the scales and the solver's errors.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted.
+
+        Example:
+            >>> bayes.report.method, bayes.report.likelihood, bayes.report.num_weights
+            ('exact', 'gaussian', 1)
+        """
         return self._fitted().report
 
     def compile(self, *, metrics: Any = None, weighted_metrics: Any = None, **others: Any) -> None:
-        """Set the metrics that `evaluate` computes on `predict`'s result. Optional."""
-        if unknown := [
-            name for name in ("optimizer", "loss") if others.pop(name, None) is not None
-        ]:
-            raise ValueError(
-                f"This wrapper is not trained by gradient descent, so it takes no {unknown[0]}. "
-                "Pass `metrics` alone; the loss is always the negative log-likelihood."
-            )
+        """Sets the metrics that `evaluate` computes. Nothing else needs this call.
+
+        Args:
+            metrics: Metrics as for `keras.Model.compile`. Keras's own see the result of `predict`,
+                and those of `ctk.metrics` see the whole predictive distribution.
+            weighted_metrics: Metrics that are also given the sample weights.
+            **others: The other arguments of `keras.Model.compile`.
+
+        Raises:
+            ValueError: If an `optimizer` or a `loss` is given, since nothing is trained.
+
+        Example:
+            >>> bayes.compile(metrics=["mae", ctk.metrics.IntervalCoverage(0.9)])
+            >>> list(bayes.evaluate(x_test, y_test, return_dict=True, verbose=0))
+            ['loss', 'mae', 'coverage']
+        """
+        for name in ("optimizer", "loss"):
+            if others.pop(name, None) is not None:
+                raise ValueError(
+                    f"This wrapper is not trained by gradient descent, so it takes no {name}. "
+                    "Pass `metrics` alone; the loss is always the negative log-likelihood."
+                )
         super().compile(
             optimizer=None, metrics=metrics, weighted_metrics=weighted_metrics, **others
         )
-        self._untracked.needs = metric_inputs.needed_by([metrics, weighted_metrics])
+        self._needs = Needs.of([metrics, weighted_metrics])
 
     def get_build_config(self) -> None:
-        """There is nothing to build."""
+        """Returns None, since there is nothing to build."""
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
@@ -79,9 +116,21 @@ class Predicting(SafeSaving):
     def summary(
         self, *args: Any, print_fn: Callable[[str], Any] | None = None, **kwargs: Any
     ) -> None:
-        """Print the posterior: its method, likelihood, scales and size, and what is calibrated.
+        """Prints the posterior's method, likelihood, scales and size, and what is calibrated.
 
         The layers are in the model's own `summary`.
+
+        Args:
+            *args: Arguments of `keras.Model.summary`, which are ignored.
+            print_fn: A function to call with the text, in place of `print`.
+            **kwargs: Further arguments of `keras.Model.summary`, which are ignored.
+
+        Example:
+            >>> bayes.summary()
+            ConnectivityLaplace '...'
+              Method             exact
+              Likelihood         gaussian
+              ...
         """
         try:
             lines = summary_lines(self._fitted())
@@ -90,7 +139,7 @@ class Predicting(SafeSaving):
         (print_fn or print)("\n".join([f"{type(self).__name__} {self.name!r}", *lines]))
 
     def call(self, x: Nest) -> Any:
-        """The predictive distribution over y for a batch. It is differentiable in `x`."""
+        """Returns the predictive distribution over y for a batch. It is differentiable in `x`."""
         return self.predict_distribution(x)
 
     def predict_distribution(
@@ -102,21 +151,41 @@ class Predicting(SafeSaving):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> Any:
-        """The predictive distribution over y, for any amount of data.
+        """Returns the predictive distribution over y. `bayes(x)` is short for this.
 
-        It is a TFP distribution of the likelihood's kind, such as an `Independent(Normal)` or a
-        `Categorical`, and for tensors it is differentiable in `x`.
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+                If they are tensors, the result is differentiable in them.
+            covariance: `"diagonal"` treats each number of the output alone. `"outputs"` gives a
+                multivariate normal or t over each example's M outputs, flattened, with the
+                correlation of both the noise and the posterior.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
 
-        With `covariance="outputs"` it is a multivariate normal or t over each example's M outputs,
-        flattened, with the correlation of both the noise and the posterior. Of several outputs of
-        a model, those that have no such distribution are None.
+        Returns:
+            A TFP distribution of the likelihood's kind, such as an `Independent(Normal)` or a
+            `Categorical`, with the batch shape `(N,)`. A model with several outputs gets one for
+            each, in their structure, with None for those that have no multivariate form.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If no output has a form for `covariance="outputs"`.
+            MemoryError: If the covariances would not fit in `memory_budget`.
+
+        Example:
+            >>> dist = bayes.predict_distribution(x_test)
+            >>> dist.mean().shape, dist.log_prob(y_test).shape
+            (TensorShape([200, 1]), TensorShape([200]))
         """
-        query: Query = "predictive"
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        ensemble, convert = inputs.fitted.ensemble, distributions.predictive
         if arguments.one_of("covariance", covariance, ("diagonal", "outputs")) == "outputs":
-            query = "correlated"
-            for member in self._fitted().predictor.members:
-                check_multivariate(member)
-        return self._distributions(query, x, batch_size, steps, verbose)
+            distributions.check_multivariate(ensemble)
+            convert = distributions.multivariate
+        results = inputs.results(Predict(covariance=covariance == "outputs"), exact=False)
+        return ensemble.signature.pack(convert(ensemble, results))
 
     def predict(
         self,
@@ -126,44 +195,37 @@ class Predicting(SafeSaving):
         steps: int | None = None,
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
     ) -> Any:
-        """Predictive means or class probabilities, as NumPy arrays like the model's output."""
-        listeners = keras.callbacks.CallbackList(
-            callbacks, model=self, verbose=verbose, epochs=1, steps=None
-        )
-        results = self._stream(
-            "predictive", self._open(x, None, None, batch_size, steps), batch_size, verbose
-        )
-        listeners.on_predict_begin()
-        parts = []
-        for step, (_, answer) in enumerate(results):
-            listeners.on_predict_batch_begin(step)
-            parts.append([{"prediction": each["prediction"]} for each in answer])
-            outputs = self._pack([each["prediction"] for each in answer])
-            listeners.on_predict_batch_end(step, {"outputs": outputs})
-        listeners.on_predict_end()
-        return self._pack([each["prediction"].numpy() for each in concatenate(parts)])
+        """Returns the predictive means, or a classifier's probabilities.
 
-    def predict_quantiles(
-        self,
-        x: Any,
-        q: Any,
-        *,
-        batch_size: int | None = None,
-        steps: int | None = None,
-        verbose: Verbose = "auto",
-    ) -> Any:
-        """For regression, the quantiles of y at the levels `q`, whose axes come first.
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+            callbacks: Keras callbacks, whose `on_predict_*` methods are called.
 
-        They are the posterior's own, whatever `conformalize` found. With several outputs, those of
-        classifiers are None.
+        Returns:
+            NumPy arrays in the shapes and structure of the model's own `predict`.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If the model cannot take `x`, or gives NaN on it.
+
+        Example:
+            >>> bayes.predict(np.array([[1.0], [3.0]]), verbose=0).tolist()
+            [[2.0], [6.0]]
         """
-        levels = np.asarray(q, np.float64)
-        if not np.all((levels > 0) & (levels < 1)):
-            raise ValueError(f"`q` must be between 0 and 1, such as [0.1, 0.5, 0.9]; got {q}.")
-        self._require_regression()
-        answer = self._answer("predictive", x, batch_size, steps, verbose)
-        pairs = zip(self._fitted().predictor.likelihoods, answer, strict=True)
-        return self._pack([likelihood.quantiles(each, levels) for likelihood, each in pairs])
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        ensemble, listeners = inputs.fitted.ensemble, self._listeners(callbacks, verbose)
+        listeners.on_predict_begin()
+        begin, parts = listeners.on_predict_batch_begin, []
+        batches = inputs.stream(Predict(), exact=False, on_batch_begin=begin)
+        for step, (_, results) in enumerate(batches):
+            parts.append([np.asarray(each.mean) for each in ensemble.mix(results)])
+            listeners.on_predict_batch_end(step, {"outputs": ensemble.signature.pack(parts[-1])})
+        listeners.on_predict_end()
+        return ensemble.signature.pack(list(map(np.array, concatenate(parts))))
 
     def function_distribution(
         self,
@@ -174,21 +236,36 @@ class Predicting(SafeSaving):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> Any:
-        """The Gaussian over the model's outputs (a classifier's logits), without noise.
-
-        `mean()`, `stddev()` and each sample are shaped like the model's output.
+        """Returns the Gaussian over the model's outputs, or a classifier's logits, without noise.
 
         Args:
-            x: The inputs. For tensors the result is differentiable in them.
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+                If they are tensors, the result is differentiable in them.
             covariance: `"diagonal"` treats each number alone. `"outputs"` gives each example a
-                covariance, (B, K, K). `"joint"` gives one across all inputs, (BK, BK). The last
-                two may be singular, and refuse `log_prob`.
-            batch_size: The most examples to compute on at once.
-            steps: How many batches to read from endless data.
-            verbose: 0 for no progress bar, which otherwise appears after two seconds.
+                covariance, `(N, K, K)`. `"joint"` gives one across all inputs, `(NK, NK)`. The
+                last two may be singular, and so refuse `log_prob`.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            A TFP distribution whose `mean()`, `stddev()` and samples are shaped like the model's
+            output. A model with several outputs gets one for each, in their structure.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            MemoryError: If the joint distribution would not fit in `memory_budget`.
+
+        Example:
+            >>> functions = bayes.function_distribution(x_test, "joint")
+            >>> functions.sample(5, seed=0).shape
+            TensorShape([5, 200, 1])
         """
         arguments.one_of("covariance", covariance, ("diagonal", "outputs", "joint"))
-        return self._distributions(covariance, x, batch_size, steps, verbose)
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        results = inputs.results(Outputs(covariance), exact=False)
+        return inputs.pack(distributions.over_outputs(results, covariance))
 
     def uncertainty(
         self,
@@ -198,14 +275,33 @@ class Predicting(SafeSaving):
         steps: int | None = None,
         verbose: Verbose = "auto",
     ) -> Any:
-        """Each prediction's `Uncertainty`, split into noise and what is unknown of the weights."""
+        """Splits each prediction's uncertainty into noise and what is unknown about the weights.
+
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            An `Uncertainty` of NumPy arrays. For regression they are variances, shaped like the
+            model's output. For a classifier they are entropies, without the axis of the classes.
+            A model with several outputs gets one for each, in their structure.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+
+        Example:
+            >>> near, far = bayes.uncertainty(np.array([[1.0], [10.0]])).epistemic[:, 0]
+            >>> round(far / near)
+            100
+        """
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
         parts = [
-            (each["aleatoric"].numpy(), each["epistemic"].numpy())
-            for each in self._answer("predictive", x, batch_size, steps, verbose)
+            (p.aleatoric.numpy(), p.epistemic.numpy()) for p in inputs.predictions(exact=False)
         ]
-        return self._pack(
-            [Uncertainty(noise + unknown, noise, unknown) for noise, unknown in parts]
-        )
+        return inputs.pack([Uncertainty(noise + own, noise, own) for noise, own in parts])
 
     def evaluate(
         self,
@@ -218,11 +314,33 @@ class Predicting(SafeSaving):
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         return_dict: bool = False,
     ) -> Any:
-        """The mean negative log-likelihood of an example as the loss, then the compiled metrics."""
-        source = self._open(x, y, sample_weight, batch_size, steps)
-        query: Query = "votes" if "votes" in self._untracked.needs else "predictive"
-        results = self._stream(query, source, batch_size, verbose)
-        logs = evaluation.evaluate(self, self._fitted(), results, callbacks, verbose)
+        """Returns the mean negative log-likelihood of an example, and the compiled metrics.
+
+        Args:
+            x: The inputs, or a dataset of inputs and labels, in any form that `fit` takes.
+            y: The labels, unless `x` holds them.
+            sample_weight: How many times each example, or each position in it, counts.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+            callbacks: Keras callbacks, whose `on_test_*` methods are called.
+            return_dict: Whether to return the results by name.
+
+        Returns:
+            The loss as a float, or a list of the loss and the metrics if any are compiled. With
+            `return_dict` it is a dict, in which the loss has the key `"loss"`.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If labels are missing, or do not suit the likelihood.
+
+        Example:
+            >>> round(bayes.evaluate(x_test, y_test, verbose=0))
+            1
+        """
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose, y, sample_weight)
+        logs = evaluation.evaluate(self, inputs, self._needs, self._listeners(callbacks, verbose))
         if return_dict:
             return logs
         return list(logs.values()) if len(logs) > 1 else logs["loss"]
@@ -238,59 +356,7 @@ class Predicting(SafeSaving):
     def train_on_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("The posterior needs all of the data at once. Use `fit`.")
 
-    def _require_regression(self) -> None:
-        if all(likelihood.classifies for likelihood in self._fitted().predictor.likelihoods):
-            raise ValueError(
-                "Intervals and quantiles are for regression, and this model is a classifier. Use "
-                "`predict` for its probabilities, or `predict_set`."
-            )
-
-    def _distributions(self, query: Query, x: Any, *reading: Any) -> Any:
-        answer = self._answer(query, x, *reading)
-        return self._pack(distributions(self._fitted().predictor, query, answer))
-
-    def _pack(self, per_head: list[Any]) -> Any:
-        return self._fitted().predictor.linear.structure.pack(per_head)
-
-    def _open(
-        self, x: Any, y: Any, weight: Any, batch_size: int | None, steps: int | None
-    ) -> Source:
-        check_columns(x, self._fitted().columns)
-        expected = expected_inputs(self._fitted().predictor.linear.model)
-        return open_source(x, y, weight, expected=expected, steps=steps, batch_size=batch_size)
-
-    def _stream(
-        self, query: Query, source: Source, batch_size: int | None, verbose: Verbose
-    ) -> Iterator[tuple[Batch, Answer]]:
-        predictor = self._fitted().predictor
-        predictor.check_unchanged()
-        most = batch_size or DEFAULT_BATCH_SIZE
-        return with_bar(lambda batches: predictor.stream(query, batches, most), source, verbose)
-
-    def _answer(
-        self, query: Query, x: Any, batch_size: int | None, steps: int | None, verbose: Verbose = 0
-    ) -> Answer:
-        predictor = self._fitted().predictor
-        parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else [x]
-        watched = any(isinstance(part, tf.Tensor | tf.Variable) for part in parts) and steps is None
-        if watched and not tf.executing_eagerly():
-            predictor.check_unchanged()
-            return predictor(query, x, DEFAULT_BATCH_SIZE)
-        source = self._open(x, None, None, batch_size, steps)
-        if source.arrays is not None:
-            predictor.check_memory(query, source.arrays.size)
-        if watched and source.arrays is not None:
-            predictor.check_unchanged()
-            for _ in checked(source.read()):  # Refuses NaN and empty data.
-                pass
-            tensors = tf.nest.flatten(x)
-            if len(tensors) != len(tf.nest.flatten(source.arrays.x)):
-                tensors = [tf.stack(x)]
-            x = tf.nest.pack_sequence_as(source.arrays.x, tensors)
-            return predictor(query, x, batch_size or DEFAULT_BATCH_SIZE)
-        answers, count = [], 0
-        for batch, answer in self._stream(query, source, batch_size, verbose):
-            answers.append(answer)
-            count += batch.size
-            predictor.check_memory(query, count)
-        return concatenate(answers)
+    def _listeners(self, callbacks: Any, verbose: Verbose) -> keras.callbacks.CallbackList:
+        return keras.callbacks.CallbackList(
+            callbacks, model=self, verbose=verbose, epochs=1, steps=None
+        )

@@ -1,19 +1,16 @@
 """Showing progress and the time left to the user, and a solver's steps to Keras callbacks."""
 
-import itertools
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Verbose
-from keras_ctk._data.batch import Batch
 from keras_ctk._data.monitor import Monitor
-from keras_ctk._data.sources import Source, checked
 
 _QUIET_SECONDS = 2.0
 
@@ -97,16 +94,3 @@ class Progress(Bars):
         if self._verbose:
             print(f"{self.passes}/{self.passes} passes in {time.monotonic() - self._began:.0f} s")
         self._callbacks.on_train_end(dict(self._logs))
-
-
-def with_bar(
-    compute: Callable[[Iterable[Batch]], Iterable[Any]], source: Source, verbose: Verbose
-) -> Iterator[Any]:
-    """What `compute` yields for the source's checked batches, behind a bar."""
-    bars, batches = Bars(verbose), checked(source.read())
-    bars.begin_phase("Predicting")
-    first = next(batches)
-    count = first.size * (source.num_batches or math.inf)
-    results = compute(itertools.chain([first], batches))
-    yield from bars.track(results, count if source.arrays is None else source.arrays.size)
-    bars.end_phase()

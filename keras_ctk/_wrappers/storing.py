@@ -1,17 +1,18 @@
-"""A wrapper's side of Keras's saving protocol.
+"""A wrapper's model and options, and its side of Keras's saving protocol.
 
 The user's model is kept out of Keras's walk over attributes. Its architecture goes into the config,
 and the weights that `fit` saw go into the wrapper's own store.
 """
 
 import math
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
 from keras_ctk._jacobian.linearisation import Space
 from keras_ctk._likelihoods.choice import argument_as_text, argument_from_text
@@ -19,37 +20,76 @@ from keras_ctk._network import copying
 from keras_ctk._network.call import PureModel
 from keras_ctk._network.model_structure import plain_outputs, same_outputs
 from keras_ctk._network.subset import listed_variables
-from keras_ctk._posterior.fitting import Posterior
+from keras_ctk._network.suitability import check_model
+from keras_ctk._posterior.fitted import Posterior
 from keras_ctk._posterior.options import PosteriorOptions
 from keras_ctk._saving import file_format, stored_posterior
-from keras_ctk._saving.safe_saving import SafeSaving
 from keras_ctk._saving.stored_loss import restore_loss, stored_loss
+from keras_ctk._saving.stored_posterior import snapshot_weights
+from keras_ctk._wrappers.deciding import Deciding
 
 _MOST_INPUT_NUMBERS = 2**28
 _KINDS = {"connectivity": "ConnectivityLaplace", "weights": "LinearizedLaplace"}
 
 
-class Untracked:
+@dataclass(frozen=True)
+class Setup:
     """Keeps the user's model out of Keras's tracking, which would save, freeze or overwrite it.
 
     Attributes:
-        own: Whether the model was built by loading, so that no user holds it.
+        is_loaded: Whether the model was built by loading, so that no user holds it.
     """
 
-    def __init__(self, model: keras.Model, options: PosteriorOptions) -> None:
-        self.model, self.options, self.own = model, options, False
-        self.fitted: Posterior | None = None
-        self.needs: set[str] = set()
+    model: keras.Model
+    options: PosteriorOptions
+    is_loaded: bool = False
 
 
-class StoredWrapper(SafeSaving):
+class StoredWrapper(Deciding):
     _space: ClassVar[Space]
-    _untracked: Untracked
+
+    def __init__(self, model: keras.Model, options: PosteriorOptions, name: str | None) -> None:
+        check_model(model)
+        super().__init__(name, options.seed)
+        self._setup = Setup(model, options)
+        if hasattr(model, "output_names") and not _keys_name_the_outputs(model):
+            self.output_names = list(model.output_names)
+        self.built = True
+
+    def _fitted(self) -> Posterior:
+        return cast(Posterior, super()._fitted())
+
+    def _fitted_or_none(self) -> Posterior | None:
+        return cast(Posterior | None, self._state.fitted)
+
+    def _frozen(self) -> Self:
+        frozen = self.__new__(type(self))
+        StoredWrapper.__init__(frozen, self._setup.model, self._setup.options, self.name)
+        frozen._setup, frozen._state.fitted = self._setup, self._fitted()
+        return frozen
 
     def save(
         self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
     ) -> None:
-        """Write a `.keras` file for `keras.saving.load_model`. A failure leaves the old one."""
+        """Writes the network and the posterior to a file for `keras.saving.load_model`.
+
+        If it fails, any earlier file of that name stays as it was.
+
+        Args:
+            filepath: A path that ends in `.keras`.
+            overwrite: Whether to replace a file that exists.
+            zipped: As for `keras.Model.save`.
+            **kwargs: As for `keras.Model.save`.
+
+        Raises:
+            FileExistsError: If the file exists and `overwrite` is False.
+            ValueError: If the path asks for the legacy HDF5 format.
+
+        Example:
+            >>> bayes.save("bayes.keras")
+            >>> keras.saving.load_model("bayes.keras").report == bayes.report
+            True
+        """
         super().save(filepath, overwrite, zipped, **kwargs)
         self._warn_if_not_loadable()
 
@@ -61,16 +101,10 @@ class StoredWrapper(SafeSaving):
             )
 
     def get_config(self) -> dict[str, Any]:
-        model, options, fitted = (
-            self._untracked.model,
-            self._untracked.options,
-            self._untracked.fitted,
-        )
+        model, options, fitted = self._setup.model, self._setup.options, self._fitted_or_none()
         places = {id(weight): n for n, weight in enumerate(model.weights)}
         arguments = {key: value for key, value in vars(options).items() if key != "subset"}
         arguments = tf.nest.map_structure(_plain, arguments)
-        if arguments["prior_mean"] is None:
-            del arguments["prior_mean"]
         subset: Any = options.subset
         trainable = list(map(id, model.trainable_weights))
         if fitted is not None:
@@ -90,7 +124,7 @@ class StoredWrapper(SafeSaving):
             "trainable": sorted(places[each] for each in trainable),
             "subset": subset,
             "arguments": keras.saving.serialize_keras_object(arguments),
-            "inputs": fitted and _specs(fitted.predictor.linear.probe),
+            "inputs": fitted and _specs(fitted.predictor.linear.signature.probe),
         }
 
     @classmethod
@@ -110,54 +144,42 @@ class StoredWrapper(SafeSaving):
             subset = [model.weights[n] for n in subset]
         arguments = keras.saving.deserialize_keras_object(config["arguments"])
         arguments["likelihood"] = tf.nest.map_structure(argument_from_text, arguments["likelihood"])
-        wrapper = cls(model, subset=subset, name=config["name"], **arguments)
-        wrapper._untracked.own = True
+        wrapper = cast(Any, cls)(model, subset=subset, name=config["name"], **arguments)
+        wrapper._setup = replace(wrapper._setup, is_loaded=True)
         return wrapper
 
     def save_own_variables(self, store: Any) -> None:
-        fitted = self._untracked.fitted
+        model, fitted = self._setup.model, self._fitted_or_none()
         facts, groups = stored_posterior.to_arrays(fitted) if fitted else ({}, {})
-        groups["weights"] = {str(n): weight for n, weight in enumerate(self._weights_at_fit())}
-        groups["adapted"] = copying.adapted_state(self._untracked.model)
+        weights = snapshot_weights(fitted.predictor.linear) if fitted else model.get_weights()
+        groups["weights"] = {str(n): weight for n, weight in enumerate(weights)}
+        groups["adapted"] = copying.adapted_state(model)
         file_format.write(store, _KINDS[self._space], facts, **groups)
 
     def load_own_variables(self, store: Any) -> None:
-        untracked = self._untracked
+        model, options = self._setup.model, self._setup.options
         facts, groups = file_format.read(store, _KINDS[self._space])
-        if untracked.own and untracked.fitted is None:
-            untracked.model.set_weights(file_format.numbered(groups["weights"]))
-            copying.restore_adapted(untracked.model, groups["adapted"])
-        elif facts:
-            copying.check_adapted(untracked.model, groups["adapted"])
-        elif untracked.fitted is not None:
-            raise ValueError(
-                "The file was saved before `fit` and holds no posterior, so loading it would drop "
-                "the present one. Load it into a new wrapper."
-            )
-        if facts:
-            untracked.fitted = stored_posterior.from_arrays(
-                facts, groups, untracked.model, untracked.options, self._space
-            )
-
-    def _fitted(self) -> Posterior:
-        if self._untracked.fitted is None:
-            raise NotFitted(
-                f"This {type(self).__name__} is not fitted. Call `fit(x, y)` first, with the data "
-                "that the model was trained on."
-            )
-        return self._untracked.fitted
-
-    def _weights_at_fit(self) -> list[Array]:
-        if self._untracked.fitted is None:
-            return self._untracked.model.get_weights()
-        return stored_posterior.snapshot_weights(self._untracked.fitted.predictor.linear)
+        with self._state.changing():
+            if self._setup.is_loaded and self._state.fitted is None:
+                model.set_weights(file_format.numbered(groups["weights"]))
+                copying.restore_adapted(model, groups["adapted"])
+            elif facts:
+                copying.check_adapted(model, groups["adapted"])
+            elif self._state.fitted is not None:
+                raise ValueError(
+                    "The file was saved before `fit` and holds no posterior, so loading it would "
+                    "drop the present one. Load it into a new wrapper."
+                )
+            if facts:
+                loaded = stored_posterior.from_arrays(facts, groups, model, options, self._space)
+                self._state.fitted = loaded
 
     def _cannot_be_rebuilt(self) -> str:
-        if self._untracked.fitted is None:
+        if (fitted := self._fitted_or_none()) is None:
             return ""
-        x, outputs = stored_posterior.reference_inputs(self._untracked.fitted.predictor.linear)
+        x, outputs = stored_posterior.reference_inputs(fitted.predictor.linear)
         try:
-            copy = copying.copy_of(self._untracked.model, self._weights_at_fit(), x)
+            copy = copying.copy_of(self._setup.model, snapshot_weights(fitted.predictor.linear), x)
             pure = PureModel(copy)
             same = same_outputs(outputs, plain_outputs(pure, pure.snapshot(), x), 1e-2)
         except ValueError as error:
@@ -188,5 +210,8 @@ def _blank(specs: Any) -> Any:
     return tf.nest.map_structure(blank, keras.saving.deserialize_keras_object(specs))
 
 
-class NotFitted(RuntimeError, AttributeError):
-    """Also an `AttributeError`, so that tools which read every property pass over `report`."""
+def _keys_name_the_outputs(model: keras.Model) -> bool:
+    """Given the layers' names instead, an older Keras would find no output for a metric."""
+    outputs = getattr(model, "output", None)
+    flat = isinstance(outputs, Mapping) and not any(map(keras.tree.is_nested, outputs.values()))
+    return flat and set(outputs or ()) != set(model.output_names)

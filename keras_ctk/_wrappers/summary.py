@@ -1,30 +1,25 @@
 """A posterior in a few lines of text."""
 
-import math
-
 import tensorflow as tf
 
 from keras_ctk._base.arguments import size_in_words
 from keras_ctk._base.results import as_text
-from keras_ctk._posterior.fitting import Fitted
+from keras_ctk._posterior.fitted import Fitted
 
 _TUNED = {True: "on validation data", False: "no", None: "not recorded in its file"}
 
 
 def summary_lines(fitted: Fitted) -> list[str]:
-    report, members = fitted.report, fitted.predictor.members
-    tensors = tf.nest.flatten([each.arrays for each in members])
-    size = sum(math.prod(each.shape) * each.dtype.size for each in tensors)
-    samples = sum(each.covariance.num_samples for each in members)
-    methods = ", ".join(each.covariance.name for each in members)
-    classifies = any(each.classifies for each in fitted.predictor.likelihoods)
+    report, ensemble = fitted.report, fitted.ensemble
+    methods, samples, sizes = zip(*(each.description() for each in ensemble.members), strict=True)
+    classifies = any(family.classifies for family in ensemble.families)
     known = fitted.familiarity
     rows = {
-        "Method": methods + f" ({samples} samples)" * bool(samples),
+        "Method": ", ".join(methods) + f" ({sum(samples)} samples)" * any(samples),
         "Converged": None if report.converged else f"no; the residual is {report.residual:.2g}",
         "Likelihood": report.likelihood,
         "Uncertain weights": f"{report.num_weights:,}",
-        "Memory": size_in_words(size),
+        "Memory": size_in_words(sum(sizes)),
         "Prior scale": report.prior_scale,
         "Spread": report.spread,
         "Noise scale": report.noise_scale,

@@ -70,7 +70,7 @@ def test_every_result_gives_strict_json_and_html_in_which_names_stay_text(fitted
 @pytest.mark.xdist_group("results")
 def test_summary(fitted, capsys):
     bayes, data = fitted
-    ctk.ConnectivityLaplace(bayes._untracked.model).summary()
+    ctk.ConnectivityLaplace(bayes._setup.model).summary()
     assert "Not fitted" in capsys.readouterr().out
     bayes.summary()
     printed = " ".join(capsys.readouterr().out.split())

@@ -35,7 +35,7 @@ def gaussian_kl(mean, covariance, alpha):
 
 def dense_q(result):
     """μ and α²(I − UDUᵀ), from the arrays that the posterior predicts with."""
-    arrays = {k: v.numpy() for k, v in result.posterior._untracked.fitted.predictor.arrays.items()}
+    arrays = {k: v.numpy() for k, v in result.posterior._fitted().predictor.arrays.items()}
     alpha, u = arrays["prior_scale"], arrays["basis"].T
     d = 1 - 1 / (1 + alpha**2 * arrays["eigenvalues"])
     return arrays["mean"][0].astype(float), alpha**2 * (np.eye(len(u)) - u * d @ u.T)
@@ -102,6 +102,7 @@ CERTIFICATES = {
 
 @pytest.mark.filterwarnings("ignore:The solver did not converge")
 @pytest.mark.parametrize("name", CERTIFICATES)
+@pytest.mark.ci_cases("laplace", "tuned in two passes")
 def test_the_certificate_is_that_of_the_dense_q(name):
     x, y, f, jacobian = held()
     result = bound(**CERTIFICATES[name])

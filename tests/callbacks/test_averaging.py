@@ -75,6 +75,7 @@ def test_frozen_and_shared_normalisation():
 
 
 @pytest.mark.parametrize("place", [0, 3])
+@pytest.mark.ci_cases("0")
 def test_it_has_the_last_word_beside_other_callbacks(place, tmp_path):
     model, path = noisy(), tmp_path / "best.weights.h5"
     held = tf.data.Dataset.from_tensor_slices(HELD)

@@ -65,6 +65,7 @@ WAYS = {
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data", "ignore:.*build.*")
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.ci_cases("arrays", "own train_step, unbuilt")
 def test_training_is_bit_identical(way):
     make, data = WAYS[way]
     tf.random.set_seed(0)  # It seeds the datasets' shuffling.
@@ -175,6 +176,7 @@ def test_a_model_that_cannot_be_measured_is_refused_before_it_trains():
     assert int(model.optimizer.iterations) == 5
 
 
+@pytest.mark.exhaustive
 def test_200_epochs_trace_nothing_and_keep_nothing():
     counts = {}
 

@@ -122,6 +122,7 @@ def test_forms(form):
 @pytest.mark.parametrize(
     "labels", [lambda y: y == 1, lambda y: y[:, None] * 1.0, lambda y: np.eye(2)[y]]
 )
+@pytest.mark.ci_cases("<lambda>1")
 def test_binary_labels(labels):
     trained = problems.binary()
     bayes = ctk.ConnectivityLaplace(trained.model, shift_mean=True)

@@ -87,6 +87,7 @@ def test_sharpness(estimator, shares):
 
 
 @pytest.mark.parametrize("method", ["rto", "exact", "low_rank", "kronecker"])
+@pytest.mark.ci_cases("exact", "kronecker")
 def test_fit_predict_and_evaluate_inside_the_scope(method, shares):
     strategy, model, case = mirrored()
 

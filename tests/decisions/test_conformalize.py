@@ -18,6 +18,7 @@ from keras_ctk._data.batch import Batch
 from keras_ctk._data.fingerprint import hashes
 from keras_ctk._data.seen import Seen
 from keras_ctk._likelihoods.families.bernoulli import Bernoulli
+from keras_ctk._likelihoods.predictive import Prediction
 
 pytestmark = [
     pytest.mark.xdist_group("decisions"),
@@ -41,6 +42,7 @@ def conformalized(name, count=499, **options):
 
 
 @pytest.mark.parametrize("method", ["exact", "kronecker", "rto", "low_rank", "diagonal"])
+@pytest.mark.ci_cases("exact", "kronecker")
 def test_an_interval_is_the_posteriors_at_the_conformal_width(method):
     bayes = conformalized("regression", method=method, noise_scale=0.05, num_samples=4)
     (x, y), (new, _) = held("regression", 499, 1), held("regression", 9, 2)
@@ -97,7 +99,7 @@ def test_a_sigmoids_set_holds_the_labels_that_may_be_present():
     bayes.conformalize(x, y, verbose=0)
     assert np.sum(bayes.predict_set(x, 0.9)[:, 0] >= y) == 450
     found = Bernoulli().likely_region(
-        {"logits": scipy.special.logit([[0.06, 0.5, 0.05]])}, np.float64(0.9), 3
+        Prediction((), logits=scipy.special.logit([[0.06, 0.5, 0.05]])), np.float64(0.9), 3
     )
     assert found["set"].numpy().tolist() == [[True, True, False]]
 

@@ -11,7 +11,8 @@ import tensorflow as tf
 from keras import layers
 
 import keras_ctk as ctk
-from keras_ctk._posterior import familiarity
+from keras_ctk._prediction import familiarity
+from keras_ctk._prediction.summaries import KeepMoments
 
 pytestmark = [
     pytest.mark.xdist_group("familiarity"),
@@ -35,6 +36,7 @@ def fitted(kind, validation, **options):
 
 
 @pytest.mark.parametrize(("kind", "method"), [("classes", "kronecker"), ("regression", "exact")])
+@pytest.mark.ci_cases("regression-exact")
 def test_uniform_on_fresh_data_and_small_on_shifted_data(kind, method):
     bayes, fresh = (
         fitted(kind, DATA[kind](3000, seed=1), method=method),
@@ -55,19 +57,25 @@ def test_false_alarms_with_fewer_examples_than_features_and_with_repeated_inputs
     """Either may only make them rarer."""
     bayes, rng = fitted("regression", None), np.random.default_rng(0)
     predictor, pool = bayes._fitted().predictor, DATA["regression"](4000, seed=3)[0]
-    [answer] = tf.nest.map_structure(np.asarray, bayes._answer("tuning", pool, None, None))
+    ensemble = bayes._fitted().ensemble
+    [heads] = ensemble.in_graph(KeepMoments(), pool)
+
+    def rows(which):
+        return tf.nest.map_structure(lambda tensor: tensor.numpy()[which], heads)
+
     for distinct in (4000, 4):
         rates = []
         for _ in range(40):
             held, fresh = (rng.integers(distinct, size=size) for size in (19, 200))
-            collector = familiarity.Collector(predictor)
-            collector.add(pool[held], [{k: v[held] for k, v in answer.items()}], np.ones(19))
-            p = collector.result().p_values(predictor, [{k: v[fresh] for k, v in answer.items()}])
+            collector = familiarity.Collector(predictor, predictor.wide_scales)
+            collector.add(pool[held], rows(held), np.ones(19))
+            p = collector.result().p_values(ensemble, [rows(fresh)])
             rates.append(np.mean(p <= 0.2))
         assert np.mean(rates) < 0.2
 
 
 @pytest.mark.parametrize("method", ["exact", "kronecker"])
+@pytest.mark.ci_cases("kronecker")
 def test_neither_tuning_nor_rescaling_changes_it(method):
     (x, y), fresh = DATA["classes"](400, seed=1), 2 * DATA["classes"](100, seed=2)[0]
     bayes, model = fitted("classes", (x, y), method=method), network("classes")

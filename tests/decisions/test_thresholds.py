@@ -25,6 +25,7 @@ from keras_ctk._decisions.thresholds import (
 from keras_ctk._likelihoods.families.bernoulli import Bernoulli
 from keras_ctk._likelihoods.families.categorical import Categorical
 from keras_ctk._likelihoods.families.gaussian import Gaussian
+from keras_ctk._likelihoods.predictive import Prediction
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network.heads import Head
 
@@ -44,22 +45,18 @@ def test_the_rank_is_the_least_that_would_cover_enough_of_one_more(scores, perce
 
 
 def decisions_of(scored, several=False):
-    likelihood, width = scored.likelihood, scored.y.shape[-1]
-    structure = types.SimpleNamespace(heads=[Head("output", (), (width,))])
-    linear = types.SimpleNamespace(structure=structure)
-    predictor = types.SimpleNamespace(likelihoods=[likelihood], linear=linear)
-    return Decisions(predictor, collect([[scored]], [several], 0))
+    signature = types.SimpleNamespace(heads=[Head("output", (), scored.y.shape[-1:])])
+    ensemble = types.SimpleNamespace(families=[scored.family], signature=signature)
+    return Decisions(ensemble, collect([[scored]], [several], 0))
 
 
 def regression(rng, count, positions=1, columns=2):
     """Heavy tails that an example's outputs share, under a σ that is far too small."""
     shape = count, positions, columns
     y = rng.standard_t(2, (count, 1, 1)) * rng.normal(size=shape) * (1 + np.arange(columns))
-    parameters = {"prediction": np.zeros(shape), "stddev": rng.uniform(0.1, 0.3, shape)}
+    prediction = Prediction(np.zeros(shape), stddev=rng.uniform(0.1, 0.3, shape))
     weight = 1.0 * (np.arange(positions) < rng.integers(1, positions + 1, (count, 1)))
-    return Scored(
-        Gaussian(), parameters | {"mask": np.ones((count, positions, 1))}, y, weight[..., None]
-    )
+    return Scored(Gaussian(), prediction, y, weight[..., None])
 
 
 def classes(rng, count, tied=False):
@@ -67,13 +64,13 @@ def classes(rng, count, tied=False):
     y = np.eye(3)[rng.choice(3, (count, 1), p=[0.7, 0.2, 0.1])]
     logits = 3 * (y + rng.normal(size=y.shape))
     logits = scipy.special.log_softmax(np.round(logits / 3) if tied else logits, -1)
-    return Scored(Categorical(), {"logits": logits}, y, np.ones((count, 1, 1)))
+    return Scored(Categorical(), Prediction((), logits=logits), y, np.ones((count, 1, 1)))
 
 
 def labels(rng, count):
     y = 1.0 * (rng.random((count, 1, 3)) < 0.6)
     logits = 3 * (y - 0.2 + rng.normal(size=y.shape))
-    return Scored(Bernoulli(), {"logits": logits}, y, np.ones((count, 1, 1)))
+    return Scored(Bernoulli(), Prediction((), logits=logits), y, np.ones((count, 1, 1)))
 
 
 def assert_covers(found, level, counts=(N,), ties=False):
@@ -90,7 +87,7 @@ def test_intervals_cover(positions, joint):
     for _ in range(SPLITS):
         rule = decisions_of(regression(rng, N, positions), positions > 1).regions(0.88, joint=joint)
         new = regression(rng, 100, positions)
-        [region] = rule([new.parameters])
+        [region] = rule([new.prediction])
         inside = (region["lower"].numpy() <= new.y) & (new.y <= region["upper"].numpy())
         if joint:
             found.append(np.all(inside | (new.weight == 0), (1, 2)).mean())
@@ -107,7 +104,7 @@ def test_sets_cover_overall_and_for_each_class(kind):
         held, new = make(rng, 200), make(rng, 300)
         decisions = decisions_of(held)
         plain, by_class = (
-            decisions.regions(0.8, by_class=b)([new.parameters])[0]["set"].numpy()
+            decisions.regions(0.8, by_class=b)([new.prediction])[0]["set"].numpy()
             for b in (False, True)
         )
         overall.append(np.all(plain >= new.y, -1).mean())

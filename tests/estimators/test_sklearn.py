@@ -69,6 +69,7 @@ def test_a_regressor_in_a_pipeline_with_a_frame_and_after_pickling():
     assert cross_val_score(clone(pipeline), frame, y, cv=2).min() > 0.8
 
 
+@pytest.mark.exhaustive
 def test_a_grid_search_over_classifiers_with_string_labels():
     x, y = problems.class_data(300, classes=2)
     frame, names = pd.DataFrame(x, columns=list("abc")), pd.Series(np.array(["yes", "no"])[y])

@@ -205,6 +205,7 @@ def _diagonal(*entries):
     ],
     ids=["laplace", "poisson", "mean and scale", "two labels", "multivariate"],
 )
+@pytest.mark.ci_cases("mean and scale", "multivariate")
 def test_the_curvature_of_custom_is_the_fisher_information(units, make, fisher, tolerance):
     model = rates() if units == 1 else network("softplus", 2)
     y = make(model(FEW)).sample(seed=(0, 0)).numpy()
@@ -232,6 +233,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.ci_cases("negative_binomial", "student_t")
 def test_every_method_agrees_with_the_exact_one(name):
     model, labels, likelihood = CASES[name]
     given = {"likelihood": likelihood, "num_samples": 500}
@@ -242,6 +244,7 @@ def test_every_method_agrees_with_the_exact_one(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.ci_cases("poisson")
 def test_tuned_conformalized_rescaled_saved_and_exported(name, tmp_path):
     _, labels, likelihood = CASES[name]
     last = layers.Dense(1, "exponential" if CASES[name][0] is rates else None)
@@ -279,6 +282,7 @@ def test_custom_is_loaded_only_with_its_own_function(tmp_path):
         keras.saving.load_model(path, {"make_distribution": lambda f: tfd.Laplace(f, 0.5)})
 
 
+@pytest.mark.exhaustive
 def test_a_masked_label_of_custom_may_be_impossible():
     gamma, y = Custom(lambda rate: tfd.Gamma(3.0, 3 / rate)), counts(FEW) + 0.5
     want = fitted(rates(), FEW[1:], y[1:], likelihood=gamma, shift_mean=True)

@@ -13,7 +13,7 @@ import zoo
 from keras import layers, ops
 
 import keras_ctk as ctk
-from keras_ctk._curvature.labelling import compiled_losses
+from keras_ctk._labelling import compiled_losses
 from keras_ctk._likelihoods.choice import choose_likelihood
 from keras_ctk._network.heads import Head
 
@@ -158,6 +158,7 @@ def test_a_mask_by_place_is_warned_of():
 
 
 @pytest.mark.parametrize("junk", [-100, np.nan])
+@pytest.mark.ci_cases("nan")
 def test_a_label_of_weight_zero_may_be_anything_at_every_entry_point(junk):
     model, weight = tagger(), 1.0 * (np.arange(60).reshape(10, 6) % 3 > 0)
     model.compile(loss=zoo.LOGITS)

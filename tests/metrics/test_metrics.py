@@ -33,6 +33,7 @@ def expected(p, y, weight):
 
 
 @pytest.mark.parametrize(("name", "classes"), [("classifier", 3), ("binary", 2)])
+@pytest.mark.ci_cases("classifier-3")
 def test_classifiers_plain_and_wrapped(name, classes):
     trained = getattr(problems, name)()
     (x, y), weight = problems.class_data(200, classes, seed=1), np.arange(200) % 4 * 1.0

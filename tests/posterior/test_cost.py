@@ -13,7 +13,7 @@ from keras import layers
 
 import keras_ctk as ctk
 from keras_ctk._data.step import Step
-from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._prediction.ensemble import Ensemble
 from keras_ctk._wrappers import progress
 
 pytestmark = [
@@ -95,8 +95,8 @@ def test_every_long_phase_shows_the_time_left(monkeypatch, capsys):
 
 @pytest.mark.parametrize("method", ["exact", "kronecker"])
 def test_tuning_reads_the_validation_data_once(method, monkeypatch):
-    asked, original = [], Predictor.stream
-    monkeypatch.setattr(Predictor, "stream", lambda *args: asked.append(1) or original(*args))
+    asked, original = [], Ensemble.stream
+    monkeypatch.setattr(Ensemble, "stream", lambda *a, **k: asked.append(1) or original(*a, **k))
     case = problems.regression()
     bayes = ctk.ConnectivityLaplace(case.model, method=method)
     problems.fit(bayes, case.x, case.y, validation_data=(case.x_test, case.y_test))

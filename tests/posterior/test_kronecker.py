@@ -42,6 +42,7 @@ def covariance_of(bayes):
 
 @pytest.mark.parametrize("wrapper", [ctk.ConnectivityLaplace, ctk.LinearizedLaplace])
 @pytest.mark.parametrize("likelihood", ["gaussian", "categorical", "bernoulli", "one_hot"])
+@pytest.mark.ci_cases("categorical-ConnectivityLaplace", "gaussian-LinearizedLaplace")
 def test_factors_and_samples_match_the_oracle(wrapper, likelihood):
     name = {"gaussian": "regression", "bernoulli": "binary"}.get(likelihood, "classifier")
     case, weight = getattr(problems, name)(), np.arange(70) % 3
@@ -81,6 +82,7 @@ def test_a_long_side_keeps_its_diagonal(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["dense", "convolution"])
+@pytest.mark.ci_cases("dense")
 def test_each_draw_is_invariant_under_rescaling(kind):
     if kind == "dense":
         stack = layers.Dense(12, "relu"), layers.Dense(9, "relu"), layers.Dense(1)

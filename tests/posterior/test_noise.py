@@ -53,6 +53,7 @@ def wave():
     ],
     ids=str,
 )
+@pytest.mark.ci_cases("False-{}", "True-{}")
 def test_varying_noise_comes_near_the_truth(validated, options):
     truth = -scipy.stats.norm(np.sin(2 * X), SIGMA).logpdf(Y)[3000:].mean()
     bayes = on_wave(Y, validated, **options)
@@ -109,6 +110,7 @@ def test_varying_noise_is_invariant_saved_and_exported(tmp_path):
     ],
     ids=["time distributed", "convolution", "reshaped"],
 )
+@pytest.mark.ci_cases("time distributed", "reshaped")
 def test_each_position_has_its_own_features_whose_scale_does_not_matter(stack):
     model = keras.Sequential([keras.Input((5, 1)), *stack()])
     x, noise, found = X.reshape(-1, 5, 1), NORMAL[:, 0].reshape(-1, 5, 1), []
@@ -199,6 +201,7 @@ def test_a_covariance_that_cannot_be_held_or_is_not_known_is_refused():
 
 
 @pytest.mark.parametrize("method", ["exact", "kronecker", "rto", "low_rank"])
+@pytest.mark.ci_cases("exact", "kronecker")
 def test_tuning_keeps_the_intervals_wide_away_from_the_data(method):
     """The network is the true function, so the best prior on the validation data has no width."""
     model, x = wave(), X[np.abs(X[:, 0]) > 2][:1000]

@@ -43,6 +43,7 @@ LIKELIHOODS = ["gaussian", "categorical", "bernoulli", "one_hot"]
 
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
 @pytest.mark.parametrize("method", ["exact", "rto", "low_rank"])
+@pytest.mark.ci_cases("rto-categorical", "low_rank-bernoulli", "exact-gaussian", "exact-one_hot")
 def test_mean_shift_is_the_mode(likelihood, method):
     """On labels that the network has not fitted, where a single Newton step is far off."""
     trained, dense, sigma, options = setting(likelihood)
@@ -75,6 +76,7 @@ def test_exact_covariance_across_inputs(likelihood):
         ("categorical", "low_rank", True),
     ],
 )
+@pytest.mark.ci_cases("categorical-rto-True", "categorical-low_rank-True")
 def test_sample_covariance_converges(likelihood, method, jit_compile):
     trained, _, _, options = setting(likelihood)
     want = exact_covariance(likelihood)
@@ -101,6 +103,7 @@ def test_low_rank_from_sampled_rows_is_near_the_exact_posterior():
     assert oracle.relative_error(problems.variance(bayes, trained.x_test), want) < 0.1
 
 
+@pytest.mark.exhaustive
 def test_a_sketch_too_large_to_store_gives_the_same_samples(monkeypatch):
     model = problems.mlp(3, layers.Dense(300, "tanh"), layers.Dense(3, "softmax"), loss=zoo.SPARSE)
     x, y = problems.class_data(40)
@@ -136,6 +139,7 @@ def test_default_noise(method, tolerance, weighted):
 
 
 @pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("rto", 0.05)])
+@pytest.mark.ci_cases("exact-0.0001")
 def test_each_output_gets_its_own_noise(method, tolerance):
     problems.reseed()
     start = keras.Input((3,))
@@ -168,6 +172,7 @@ def test_noise_that_cannot_be_identified_is_warned_of():
         problems.fit(ctk.ConnectivityLaplace(trained.model), x, y)
 
 
+@pytest.mark.exhaustive
 def test_large_targets_with_the_default_noise_and_a_shift():
     case = zoo.get("large_targets")
     x, rng = problems.regression_data(300)[0][:, [0, 1, 2, 0]], np.random.default_rng(0)

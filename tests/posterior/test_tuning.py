@@ -48,6 +48,7 @@ def test_exact_regression_is_the_widest_posterior_of_the_oracle_that_is_not_reje
     ],
     ids=str,
 )
+@pytest.mark.ci_cases("classifier-{'method': 'rto'}", "binary-{'method': 'exact'}")
 def test_never_worse_than_the_defaults_or_temperature_scaling(name, options):
     trained = getattr(problems, name)()
     x, y = problems.class_data(300, 3 if name == "classifier" else 2, seed=1)
@@ -76,6 +77,7 @@ def test_given_scales_are_kept():
 
 
 @pytest.mark.parametrize("method", ["exact", "rto"])
+@pytest.mark.ci_cases("exact")
 def test_each_column_gets_its_own_noise(method):
     model = problems.mlp(3, layers.Dense(2))
     x = problems.regression_data(2000)[0]
@@ -99,6 +101,7 @@ def test_validation_split_holds_out_the_end():
 @pytest.mark.parametrize(
     ("units", "activation", "loss"), [(1, "sigmoid", zoo.BINARY), (2, "softmax", zoo.SPARSE)]
 )
+@pytest.mark.ci_cases("2-softmax-sparse_categorical_crossentropy")
 def test_the_base_rate_comes_back_after_class_weight(units, activation, loss):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(6000, 3)).astype("float32")

@@ -38,6 +38,8 @@ def test_its_calls_are_still_valid():
     """A parameter keeps its kind, default and place. New ones are optional."""
     present = released.signatures()
     for name, parameters in json.loads((RELEASE / "signatures.json").read_text()).items():
+        # The wrappers' `**more` took only `prior_mean`, which is now listed by name.
+        parameters = [each for each in parameters if not each.startswith("more VAR_KEYWORD")]
         positional = [each for each in parameters if "POSITIONAL_OR_KEYWORD" in each]
         assert present[name][: len(positional)] == positional, name
         assert set(parameters) <= set(present[name]), name

@@ -97,7 +97,7 @@ def test_load_weights_fills_an_unfitted_wrapper_and_leaves_the_users_model_alone
 
 def test_the_file_holds_the_snapshot_once_and_no_optimizer_or_training_input(tmp_path):
     bayes = saved_cases.exact()
-    model, want = bayes._untracked.model, answers("", bayes)
+    model, want = bayes._setup.model, answers("", bayes)
     kernel = model.layers[1].kernel.numpy()
     model.fit(X, Y, verbose=0)
     model.trainable = False

@@ -58,6 +58,7 @@ def labels(names, rows):
 
 
 @pytest.mark.parametrize("kind", ["classifier", "several"])
+@pytest.mark.ci_cases("classifier")
 def test_predictions_variances_and_densities(kind):
     each, mixture, x = members(kind), ctk.Mixture(members(kind)), X[NEW]
     own, mixed = [bayes.predict_distribution(x) for bayes in each], mixture.predict_distribution(x)
@@ -160,6 +161,7 @@ def test_the_entropy_that_tells_unfamiliar_inputs_is_that_of_the_mean_probabilit
         ctk.metrics.unfamiliar_auroc(ctk.Mixture(members("several")), *sets)
 
 
+@pytest.mark.exhaustive
 def test_an_exported_regression_has_the_same_intervals(tmp_path):
     mixture, x = ctk.Mixture(members("several")), X[NEW]
     mixture.conformalize(X[600:], labels(mixture.report.likelihood, slice(600, None)))
@@ -171,7 +173,7 @@ def test_an_exported_regression_has_the_same_intervals(tmp_path):
 
 def test_it_keeps_its_members_as_they_were_and_a_failed_load_changes_nothing(tmp_path):
     first, second = members("classifier")
-    third = ctk.ConnectivityLaplace(first._untracked.model, method="kronecker")
+    third = ctk.ConnectivityLaplace(first._setup.model, method="kronecker")
     data = X[:100], labels(["classes"], slice(100))
     problems.fit(third, *data, validation_data=(X[300:400], labels(["classes"], slice(300, 400))))
     mixture = ctk.Mixture([first, third])
@@ -199,11 +201,11 @@ def test_members_that_do_not_match_are_refused_by_name():
         (fitted(3, 4, "softmax", "categorical"), r"output shapes \[\(4,\)\]"),
         (fitted(2, 2, "softmax", "categorical"), r"inputs of shape \(\(2,\),\)"),
         (fitted(3, 2, "sigmoid", "bernoulli"), "likelihoods.*bernoulli"),
-        (ctk.ConnectivityLaplace(first._untracked.model, name="odd"), "not fitted"),
+        (ctk.ConnectivityLaplace(first._setup.model, name="odd"), "not fitted"),
     ):
         with pytest.raises(ValueError, match=rf"Member 1 \('odd'\).*{message}"):
             ctk.Mixture([first, other])
     with pytest.raises(TypeError, match=r"Member 0.*is a Sequential"):
-        ctk.Mixture([first._untracked.model, first])
+        ctk.Mixture([first._setup.model, first])
     with pytest.raises(ValueError, match="at least two"):
         ctk.Mixture(first)

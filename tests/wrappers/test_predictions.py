@@ -190,6 +190,7 @@ def test_singular_gaussians_sample_and_refuse_a_density(options):
 
 @pytest.mark.parametrize("name", ["regression", "classifier"])
 @pytest.mark.parametrize("options", [{}, {"method": "rto"}], ids=str)
+@pytest.mark.ci_cases("{'method': 'rto'}-classifier", "{}-regression")
 def test_differentiable_in_x(name, options):
     trained, bayes = wrapped(name, **options)
 
@@ -260,6 +261,7 @@ def test_3000_classes_need_no_array_of_classes_by_classes_or_weights(monkeypatch
     assert largest == [1]
 
 
+@pytest.mark.exhaustive
 def test_3000_classes_match_the_oracle():
     stack = layers.Dense(2, "tanh"), layers.Dense(3000), layers.Softmax()
     model = problems.mlp(3, *stack, loss=zoo.SPARSE)

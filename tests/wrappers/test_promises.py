@@ -45,6 +45,7 @@ def test_the_model_and_its_optimizer_are_left_alone():
 
 
 @pytest.mark.parametrize("method", ["exact", "rto"])
+@pytest.mark.ci_cases("exact")
 def test_answers_stay_those_of_the_snapshot(method):
     model = trained()
     bayes = problems.fit(ctk.ConnectivityLaplace(model, method=method), X, Y)
@@ -119,6 +120,7 @@ def test_a_joint_distribution_beyond_the_budget_is_refused():
 
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 400}], ids=["streamed", "recorded"])
+@pytest.mark.ci_cases("streamed")
 def test_data_is_never_held_whole(options):
     model = problems.mlp(2000, layers.Dense(1))
     data = tf.data.Dataset.range(400).map(

@@ -9,21 +9,21 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods import labels
-from keras_ctk._likelihoods.base import FEWEST_DRAWS, Calibration, Likelihood
-from keras_ctk._likelihoods.classes import mixed_entropies
+from keras_ctk._likelihoods.base import FEWEST_DRAWS, Calibration
+from keras_ctk._likelihoods.classifier import Classifier, mixed_classes
 from keras_ctk._likelihoods.distributions import BernoulliPrediction, per_example, tfd
-from keras_ctk._likelihoods.mixture_distributions import log_mean, of_classes
+from keras_ctk._likelihoods.mixture_distributions import log_mean
+from keras_ctk._likelihoods.predictive import Prediction, Region
 from keras_ctk._likelihoods.scores import sums_before
 
 # The trapezoid rule, unlike Gauss-Hermite, still resolves the sigmoid under a wide Gaussian.
 _FINE, _COARSE = np.linspace(-8, 8, 257), np.linspace(-5, 5, 33)
 
 
-class Bernoulli(Likelihood):
+class Bernoulli(Classifier):
     """H = diag(p(1 − p))."""
 
     name = "bernoulli"
-    classifies = True
     has_noise = False
     binary = True
     losses = ("binarycrossentropy",)
@@ -47,7 +47,7 @@ class Bernoulli(Likelihood):
     def root(self, f: Tensor, z: Tensor) -> Tensor:
         return tf.sqrt(tf.sigmoid(f) * tf.sigmoid(-f)) * z
 
-    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Prediction:
         fine = self.draws > FEWEST_DRAWS
         nodes, dtype = (_FINE, tf.float64) if fine else (_COARSE, mean.dtype)
         log_weights = tf.constant(scipy.special.log_softmax(-(nodes**2) / 2), dtype)
@@ -59,63 +59,52 @@ class Bernoulli(Likelihood):
         log_yes, log_no = (tf.reduce_logsumexp(each + log_weights, -1) for each in (yes, no))
         aleatoric = tf.reduce_sum(_entropy(yes, no) * tf.exp(log_weights), -1)
         epistemic = tf.nn.relu(_entropy(log_yes, log_no) - aleatoric)
-        return {
-            "prediction": tf.exp(log_yes),
-            "logits": log_yes - log_no,
-            "aleatoric": tf.reduce_sum(aleatoric, -1, keepdims=True),
-            "epistemic": tf.reduce_sum(epistemic, -1, keepdims=True),
-        }
+        aleatoric, epistemic = (
+            tf.reduce_sum(each, -1, keepdims=True) for each in (aleatoric, epistemic)
+        )
+        return Prediction(tf.exp(log_yes), aleatoric, epistemic, logits=log_yes - log_no)
 
-    def mix(self, members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    def mix(self, members: Sequence[Prediction]) -> Prediction:
         yes, no = (
-            log_mean([tf.math.log_sigmoid(sign * each["logits"]) for each in members])
+            log_mean([tf.math.log_sigmoid(sign * each.logits) for each in members])
             for sign in (1, -1)
         )
-        found = {"prediction": tf.exp(yes), "logits": yes - no}
-        return found | mixed_entropies(members, _entropy(yes, no))
+        return mixed_classes(members, tf.exp(yes), yes - no, _entropy(yes, no))
 
-    def mixture_distribution(self, parameters: dict[str, Tensor], members: list[Any]) -> Any:
-        return of_classes(self.distribution(parameters), members)
-
-    def label_value(self, parameters: dict[str, Array]) -> Array:
-        return np.asarray(1 - np.abs(2 * parameters["prediction"] - 1))
+    def label_value(self, prediction: Prediction) -> Array:
+        return np.asarray(1 - np.abs(2 * prediction.mean - 1))
 
     def votes(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
         variance = tf.reduce_sum(tf.square(tf.cast(root, tf.float64)), -1)
         margin = tf.cast(mean, tf.float64) + calibration.temperature * calibration.bias
         return tf.math.erfc(-margin / calibration.spread * tf.math.rsqrt(2 * variance + 1e-60)) / 2
 
-    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        return self.loss(parameters["logits"], y)
+    def predictive_loss(self, prediction: Prediction, y: Tensor) -> Tensor:
+        return self.loss(prediction.logits, y)
 
-    def nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
+    def nonconformity(self, prediction: Prediction, y: Array) -> Array:
         """A set is of the labels that may be present, and must hold all that are."""
-        return np.where(y > 0.5, -parameters["logits"], -np.inf).max(-1, keepdims=True)
+        return np.where(y > 0.5, -prediction.logits, -np.inf).max(-1, keepdims=True)
 
-    def class_nonconformity(self, parameters: dict[str, Tensor], y: Array) -> Array:
-        return np.where(y > 0.5, -parameters["logits"], np.nan)
+    def class_nonconformity(self, prediction: Prediction, y: Array) -> Array:
+        return np.where(y > 0.5, -prediction.logits, np.nan)
 
-    def region(self, parameters: dict[str, Tensor], threshold: Tensor) -> dict[str, Tensor]:
-        return {"set": -tf.cast(parameters["logits"], tf.float64) <= threshold}
-
-    def likely_region(
-        self, parameters: dict[str, Tensor], coverage: Tensor, width: int
-    ) -> dict[str, Tensor]:
+    def likely_region(self, prediction: Prediction, coverage: Tensor, width: int) -> Region:
         """Leave out the least likely labels, while all of those are absent often enough."""
-        logits = tf.cast(parameters["logits"], tf.float64)
+        logits = tf.cast(prediction.logits, tf.float64)
         absent = tf.math.log_sigmoid(-logits)
         left_out = absent + sums_before(absent, -logits) if width > 1 else absent
         return {"set": left_out < tf.math.log(coverage)}
 
-    def covers(self, region: dict[str, Tensor], y: Tensor) -> Tensor:
+    def covers(self, region: Region, y: Tensor) -> Tensor:
         return tf.reduce_all(region["set"] | (y <= 0.5), -1, keepdims=True)
 
-    def log_error_chances(self, parameters: dict[str, Tensor]) -> Tensor:
-        return tf.math.log_sigmoid(-tf.abs(parameters["logits"]))
+    def log_error_chances(self, prediction: Prediction) -> Tensor:
+        return tf.math.log_sigmoid(-tf.abs(prediction.logits))
 
-    def distribution(self, parameters: dict[str, Tensor]) -> Any:
-        bernoulli = tfd.Bernoulli(logits=parameters["logits"], dtype=parameters["logits"].dtype)
-        return per_example(BernoulliPrediction, bernoulli, parameters["mask"], self.ignore_class)
+    def distribution(self, prediction: Prediction) -> Any:
+        bernoulli = tfd.Bernoulli(logits=prediction.logits, dtype=prediction.logits.dtype)
+        return per_example(BernoulliPrediction, bernoulli, prediction.mask, self.ignore_class)
 
 
 def _entropy(log_yes: Tensor, log_no: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -16,6 +16,8 @@ from keras_ctk._likelihoods.base import DRAWS, Calibration
 from keras_ctk._likelihoods.classes import even_draws, narrow_root
 from keras_ctk._likelihoods.distributions import IndependentPrediction, per_example, tfd
 from keras_ctk._likelihoods.own_distribution import OwnDistribution
+from keras_ctk._likelihoods.predictive import Prediction
+from keras_ctk._likelihoods.regression import Regression, from_variances
 from keras_ctk._likelihoods.tails import FromTails
 
 _MOST_UNITS = 64
@@ -72,9 +74,16 @@ def custom_named(name: str) -> Custom:
     return Custom(function)
 
 
+class _Parameters(NamedTuple):
+    """The Gaussian over the outputs: its mean, and a square root of its covariance, flattened."""
+
+    centre: Tensor
+    factor: Tensor
+
+
 @dataclass(frozen=True)
-class FromDistribution(FromTails):
-    """Its parameters "centre" and "factor" are the outputs' mean and a flattened square root."""
+class FromDistribution(FromTails, Regression):
+    """The likelihood that a `Custom` asks for."""
 
     name = "custom"
     has_noise = False
@@ -109,7 +118,7 @@ class FromDistribution(FromTails):
         return replace(self, own=own)
 
     @property
-    def whole(self) -> bool:
+    def is_discrete(self) -> bool:
         return bool(self.own.whole)
 
     @property
@@ -151,10 +160,10 @@ class FromDistribution(FromTails):
         root = tf.reshape(root, tf.concat([tf.shape(f), f.shape[-1:]], 0))
         return tf.ensure_shape(root, [*f.shape, f.shape[-1]])
 
-    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Prediction:
         factor = tf.cast(_square(root), tf.float64) * calibration.spread
         flat = [tf.shape(mean)[0], tf.shape(mean)[1], mean.shape[-1] ** 2]
-        found = {"centre": mean, "factor": tf.reshape(factor, flat)}
+        found = Prediction(mean, extra=_Parameters(mean, tf.reshape(factor, flat)))
         middle = self.own.moments(tf.cast(_rows(mean), tf.float64))[0]
 
         def moments(f: Tensor, _: Tensor) -> Tensor:
@@ -165,64 +174,65 @@ class FromDistribution(FromTails):
         shape = [*flat[:2], self.own.width]
         shift, square, aleatoric = tf.split(self._average(found, moments, middle), 3, -1)
         epistemic = tf.nn.relu(square - tf.square(shift))
-        more = {"prediction": middle + shift, "aleatoric": aleatoric, "epistemic": epistemic}
-        more["stddev"] = tf.sqrt(aleatoric + epistemic)
-        return found | {name: tf.reshape(each, shape) for name, each in more.items()}
+        mean, aleatoric, epistemic = (
+            tf.reshape(each, shape) for each in (middle + shift, aleatoric, epistemic)
+        )
+        return from_variances(mean, aleatoric, epistemic, found.extra)
 
-    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
+    def predictive_loss(self, prediction: Prediction, y: Tensor) -> Tensor:
         shares = self.own.width if self.own.joint else 1
-        found = self._average(parameters, lambda f, y: shares * self.own.log_prob(f, y), y, True)
+        found = self._average(prediction, lambda f, y: shares * self.own.log_prob(f, y), y, True)
         return -tf.reshape(found, tf.shape(y)) / shares
 
-    def distribution(self, parameters: dict[str, Tensor]) -> Any:
-        each = Averaged(self, parameters)
-        return per_example(IndependentPrediction, each, parameters["mask"], self.ignore_class)
+    def distribution(self, prediction: Prediction) -> Any:
+        each = Averaged(self, prediction)
+        return per_example(IndependentPrediction, each, prediction.mask, self.ignore_class)
 
-    def at_most(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        return self._tail("cdf", parameters, y, y > tf.cast(parameters["prediction"], y.dtype))
+    def at_most(self, prediction: Prediction, y: Tensor) -> Tensor:
+        return self._tail("cdf", prediction, y, y > tf.cast(prediction.mean, y.dtype))
 
-    def at_least(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        below = y < tf.cast(parameters["prediction"], y.dtype)
-        return self._tail("survival_function", parameters, y - float(self.whole), below)
+    def at_least(self, prediction: Prediction, y: Tensor) -> Tensor:
+        below = y < tf.cast(prediction.mean, y.dtype)
+        return self._tail("survival_function", prediction, y - float(self.is_discrete), below)
 
-    def _tail(self, method: str, parameters: dict[str, Tensor], y: Tensor, full: Tensor) -> Tensor:
+    def _tail(self, method: str, prediction: Prediction, y: Tensor, full: Tensor) -> Tensor:
         """Outside its support a distribution may give NaN. The tail is then 1 where `full`."""
         if "cdf" not in self.own.methods:
             raise ValueError(
                 "Intervals, quantiles and their scores need a `cdf` for each label, and the "
                 "distribution of `Custom` has none. Use samples from `predict_distribution`."
             )
-        found = self._average(parameters, functools.partial(self.own.call, method), y)
+        found = self._average(prediction, functools.partial(self.own.call, method), y)
         found = tf.reshape(found, tf.shape(y))
         return tf.where(tf.math.is_nan(found), tf.cast(full, found.dtype), found)
 
-    def outputs_at(self, parameters: dict[str, Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
-        """f as (Q, n, K) at standard normal points, (Q, n or 1, K), and where it is valid.
+    def outputs_at(self, prediction: Prediction, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns f as (Q, n, K) at standard normal points (Q, n or 1, K), and where it is valid.
 
         Where it is not, as for a negative rate, it is replaced by the mean.
         """
         units = len(self.own.sample[0])
-        centre = tf.reshape(tf.cast(parameters["centre"], tf.float64), [-1, units])
-        factor = tf.reshape(tf.cast(parameters["factor"], tf.float64), [-1, units, units])
+        centre = tf.reshape(tf.cast(prediction.extra.centre, tf.float64), [-1, units])
+        factor = tf.reshape(tf.cast(prediction.extra.factor, tf.float64), [-1, units, units])
         f = centre + tf.linalg.matvec(factor, points)
         valid = tf.reshape(self.own.is_valid(_rows(f)), [tf.shape(f)[0], -1, 1])
         return tf.where(valid, f, centre), valid
 
     def _average(
         self,
-        parameters: dict[str, Tensor],
+        prediction: Prediction,
         function: Callable[[Tensor, Tensor], Tensor],
         y: Tensor,
         logs: bool = False,
     ) -> Tensor:
-        """Of `function(f, y)` over the valid f, as (n, any). With `logs`, of its exponential."""
+        """Averages `function(f, y)` over the valid f. With `logs`, it gives and gets logarithms."""
         points, weights = _rule(len(self.own.sample[0]))
         y = tf.reshape(tf.cast(y, tf.float64), [-1, self.own.width])
         many = y.shape[0] * points.shape[1] if tf.executing_eagerly() else 1
         step, mass = max(_MOST_NUMBERS // many, 1), 0.0
         sums: list[Tensor] = []
         for start in range(0, len(points), step):
-            f, valid = self.outputs_at(parameters, points[start : start + step, None])
+            f, valid = self.outputs_at(prediction, points[start : start + step, None])
             share = weights[start : start + step, None, None] * tf.cast(valid, tf.float64)
             values = function(_rows(f), tf.tile(y, [len(points[start : start + step]), 1]))
             values = tf.reshape(values, [tf.shape(f)[0], -1, values.shape[-1]])
@@ -239,10 +249,18 @@ class FromDistribution(FromTails):
 class Averaged(tfp.distributions.Distribution):
     """The distribution of each label, averaged over the posterior of the outputs."""
 
-    def __init__(self, likelihood: FromDistribution, found: dict[str, Tensor]) -> None:
+    def __init__(self, likelihood: FromDistribution, found: Prediction) -> None:
         self._likelihood, self._found = likelihood, found
         given = {"likelihood": likelihood, "found": found}
-        super().__init__(found["prediction"].dtype, tfd.NOT_REPARAMETERIZED, False, True, given)
+        super().__init__(found.mean.dtype, tfd.NOT_REPARAMETERIZED, False, True, given)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Migrates a pickle of release 0.2.0, which holds the prediction as a dict."""
+        if isinstance(old := state["_found"], dict):
+            extra = _Parameters(old["centre"], old["factor"])
+            found = Prediction(old["prediction"], stddev=old["stddev"], extra=extra)
+            state["_found"] = state["_parameters"]["found"] = found
+        self.__dict__.update(state)
 
     def _batch_shape(self) -> tf.TensorShape:
         return self._mean().shape
@@ -257,10 +275,10 @@ class Averaged(tfp.distributions.Distribution):
         return tf.zeros([0], tf.int32)
 
     def _mean(self) -> Tensor:
-        return self._found["prediction"]
+        return self._found.mean
 
     def _stddev(self) -> Tensor:
-        return self._found["stddev"]
+        return self._found.stddev
 
     def _log_prob(self, value: Tensor) -> Tensor:
         return -self._for_each(self._likelihood.predictive_loss, value)
@@ -269,7 +287,7 @@ class Averaged(tfp.distributions.Distribution):
         return self._for_each(self._likelihood.at_most, value)
 
     def _for_each(self, function: Callable[..., Tensor], value: Tensor) -> Tensor:
-        """Over any axes of samples."""
+        """Applies the function to each sample of labels that `value` holds."""
         shape = tf.broadcast_dynamic_shape(tf.shape(value), self._batch_shape_tensor())
         values = tf.broadcast_to(tf.cast(value, tf.float64), shape)
         values = tf.reshape(values, tf.concat([[-1], self._batch_shape_tensor()], 0))

@@ -11,7 +11,9 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods.base import Calibration
-from keras_ctk._likelihoods.families.gaussian import Symmetric, normal_parameters
+from keras_ctk._likelihoods.predictive import Prediction
+from keras_ctk._likelihoods.regression import from_variances, output_variance
+from keras_ctk._likelihoods.symmetric import Symmetric
 
 # Each name's function, and the power of its result that is the variance.
 _LINKS = {
@@ -124,10 +126,11 @@ class MeanAndVariance(Symmetric):
         mean, s = _halves(f)
         return np.asarray((y - mean) * np.exp(-s / 2))
 
-    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Prediction:
         mean, s = _halves(mean)
         noise = tf.exp(tf.cast(s, tf.float64))
-        return normal_parameters(mean, root[..., : s.shape[-1], :], calibration.spread, noise)
+        epistemic = output_variance(root[..., : s.shape[-1], :], calibration.spread)
+        return from_variances(mean, noise, epistemic)
 
 
 def _halves(f: Tensor) -> tuple[Tensor, Tensor]:

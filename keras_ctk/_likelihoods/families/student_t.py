@@ -5,7 +5,7 @@ with the scale √(σ² + Var f), so that the error of f has the same heavy tail
 """
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -20,11 +20,19 @@ from keras_ctk._likelihoods.distributions import (
     per_example,
     tfd,
 )
-from keras_ctk._likelihoods.families.gaussian import SquaredLoss, Symmetric
+from keras_ctk._likelihoods.families.gaussian import SquaredLoss
+from keras_ctk._likelihoods.predictive import Prediction
 from keras_ctk._likelihoods.regression import output_variance
+from keras_ctk._likelihoods.symmetric import Symmetric
 
 _LOG_SHAPES = -5.0, 3.0
 _ROUNDS = 12
+
+
+class _Parameters(NamedTuple):
+    scale: Tensor
+    squared_noise: Tensor
+    df: Tensor
 
 
 class StudentT(SquaredLoss, Symmetric):
@@ -32,8 +40,16 @@ class StudentT(SquaredLoss, Symmetric):
     additive = has_shape = True
     exact_loss = False
     losses: ClassVar = ()
-    scales = "scale", "squared_noise"
-    served: ClassVar = Symmetric.served | {"scale": "scale", "degrees_of_freedom": "df"}
+
+    def scale(self, prediction: Prediction) -> Tensor:
+        return prediction.extra.scale
+
+    def squared_noise(self, prediction: Prediction) -> Tensor:
+        return prediction.extra.squared_noise
+
+    def served(self, prediction: Prediction) -> dict[str, Tensor]:
+        own = {"scale": prediction.extra.scale, "degrees_of_freedom": prediction.extra.df}
+        return super().served(prediction) | own
 
     def reported_shape(self, shape: Any) -> Any:
         """ν runs from 1, where the mean ceases to exist, to 201, which is as good as normal."""
@@ -59,51 +75,44 @@ class StudentT(SquaredLoss, Symmetric):
         df = self.reported_shape(shape := math.exp(found.x))
         return NoiseFit(self, variances, shape, (df + 1) / (df + 3))
 
-    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+    def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Prediction:
         epistemic = output_variance(root, calibration.spread)
         df, ones = self.reported_shape(calibration.shape), tf.ones_like(epistemic)
         squared_scale = calibration.noise**2 + epistemic
         variance = squared_scale * tf.stop_gradient(df / tf.nn.relu(df - 2))
-        return {
-            "prediction": mean,
-            "scale": tf.sqrt(squared_scale),
-            "squared_noise": calibration.noise**2 * ones,
-            "df": df * ones,
-            "stddev": tf.sqrt(variance),
-            "aleatoric": variance - epistemic,
-            "epistemic": epistemic,
-        }
+        extra = _Parameters(tf.sqrt(squared_scale), calibration.noise**2 * ones, df * ones)
+        return Prediction(mean, variance - epistemic, epistemic, tf.sqrt(variance), extra=extra)
 
-    def standard_quantile(self, parameters: dict[str, Tensor], level: Tensor) -> Tensor:
-        return tfd.StudentT(tf.cast(tf.reduce_max(parameters["df"]), tf.float64), 0, 1).quantile(
+    def standard_quantile(self, prediction: Prediction, level: Tensor) -> Tensor:
+        return tfd.StudentT(tf.cast(tf.reduce_max(prediction.extra.df), tf.float64), 0, 1).quantile(
             level
         )
 
-    def standard_cdf(self, parameters: dict[str, Tensor], z: Tensor) -> Tensor:
-        df = tf.cast(parameters["df"], z.dtype) + tf.zeros_like(z)
+    def standard_cdf(self, prediction: Prediction, z: Tensor) -> Tensor:
+        df = tf.cast(prediction.extra.df, z.dtype) + tf.zeros_like(z)
         tail = tf.math.betainc(df / 2, 0.5 + 0 * df, df / (df + z**2)) / 2
         return tf.where(z < 0, tail, 1 - tail)
 
-    def predictive_loss(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        scale, df = (tf.cast(parameters[name], tf.float64) for name in ("scale", "df"))
-        z = tf.cast(y - parameters["prediction"], tf.float64) / scale
+    def predictive_loss(self, prediction: Prediction, y: Tensor) -> Tensor:
+        scale, _, df = prediction.cast(tf.float64).extra
+        z = tf.cast(y - prediction.mean, tf.float64) / scale
         return tf.math.log(scale) - _log_density(z, df)
 
-    def crps(self, parameters: dict[str, Tensor], y: Tensor) -> Tensor:
-        df, z = parameters["df"], (y - parameters["prediction"]) / parameters["scale"]
+    def crps(self, prediction: Prediction, y: Tensor) -> Tensor:
+        df, z = prediction.extra.df, (y - prediction.mean) / prediction.extra.scale
         inside = tf.math.betainc(0.5 + 0 * df, df / 2, z**2 / (df + z**2))
         error = tf.abs(z) * inside + 2 * tf.exp(_log_density(z, df)) * (df + z**2) / (df - 1)
         half_gap = 2 * df**0.5 / (df - 1) * tf.exp(_log_beta(df - 0.5) - 2 * _log_beta(df / 2))
-        return parameters["scale"] * (error - half_gap)
+        return prediction.extra.scale * (error - half_gap)
 
-    def distribution(self, parameters: dict[str, Tensor]) -> Any:
-        each = tfd.StudentT(parameters["df"], parameters["prediction"], parameters["scale"])
-        return per_example(IndependentPrediction, each, parameters["mask"], self.ignore_class)
+    def distribution(self, prediction: Prediction) -> Any:
+        each = tfd.StudentT(prediction.extra.df, prediction.mean, prediction.extra.scale)
+        return per_example(IndependentPrediction, each, prediction.mask, self.ignore_class)
 
-    def multivariate_distribution(self, parameters: dict[str, Tensor], correlation: Array) -> Any:
-        mean, root = self.location_and_root(parameters, correlation)
+    def multivariate_distribution(self, prediction: Prediction, correlation: Array) -> Any:
+        mean, root = self.location_and_root(prediction, correlation)
         scale = tf.linalg.LinearOperatorLowerTriangular(root, is_positive_definite=True)
-        return MultivariateStudentTPrediction(tf.reduce_max(parameters["df"]), mean, scale)
+        return MultivariateStudentTPrediction(tf.reduce_max(prediction.extra.df), mean, scale)
 
 
 def _log_beta(a: Tensor) -> Tensor:

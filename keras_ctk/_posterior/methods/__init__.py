@@ -55,7 +55,7 @@ def choose_method(
     if rto <= _HALF_A_MINUTE or (has_gpu() and rto < math.inf):
         return RTO.name
     # Kronecker's count of effective weights is too high, and only P is sure to bound it.
-    labels = curvature.examples.count * linear.output_size(curvature.examples.probe.x)
+    labels = curvature.examples.count * curvature.num_outputs
     blind = estimates_scales(curvature, prior) and not validation and 2 * linear.size > labels
     if not (blind or own_prior):
         return Kronecker.name

@@ -30,7 +30,7 @@ class Diagonal(Sampled):
     @classmethod
     def cost(cls, curvature: Curvature, solves_scales: bool) -> Cost:
         cost = solver_cost(curvature, solves_scales, SCALE_PROBES * solves_scales)
-        outputs = curvature.linear.output_size(curvature.examples.probe.x)
+        outputs = curvature.num_outputs
         gradients = curvature.examples.count * (outputs if outputs <= MOST_EXACT_OUTPUTS else 1)
         forwards = cost.forwards + PER_EXAMPLE_GRADIENT * gradients
         return cost._replace(passes=cost.passes + 1, forwards=forwards, traces=cost.traces + 10)

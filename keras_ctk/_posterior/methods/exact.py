@@ -36,7 +36,7 @@ class Exact:
     """A `Covariance` whose G has the rows of `basis` for eigenvectors, at σ = `noise`."""
 
     name: ClassVar[str] = "exact"
-    repays_compiling: ClassVar[bool] = False
+    is_worth_compiling: ClassVar[bool] = False
     num_samples: ClassVar[int] = 0
     rows: ClassVar[Sequence[Batch]] = ()
     prior_scale: float
@@ -48,7 +48,7 @@ class Exact:
     def cost(cls, curvature: Curvature, solves_scales: bool) -> Cost:
         size, outputs = (
             curvature.linear.size,
-            curvature.linear.output_size(curvature.examples.probe.x),
+            curvature.num_outputs,
         )
         rows = curvature.examples.count * outputs
         short, long = sorted((rows, size))

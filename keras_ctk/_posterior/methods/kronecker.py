@@ -45,7 +45,7 @@ class Kronecker(Sampled):
     """
 
     name: ClassVar[str] = "kronecker"
-    repays_compiling: ClassVar[bool] = False
+    is_worth_compiling: ClassVar[bool] = False
     factors: Sequence[Factors]
     gain: float
     variances: Sequence[tuple[Array, Array]]

@@ -31,7 +31,7 @@ class Sampled:
         rows: If that curvature is a sketch RᵀR, the inputs and cotangents of αR.
     """
 
-    repays_compiling: ClassVar[bool] = True
+    is_worth_compiling: ClassVar[bool] = True
     prior_scale: float
     samples: Tensor
     relative: Any = None
@@ -100,7 +100,7 @@ def sampled_cost(curvature: Curvature, **fit: Any) -> Cost:
 def solver_cost(curvature: Curvature, sketch: bool, samples: int) -> Cost:
     """Of making a sketch if asked, and of solving for so many samples with it."""
     linear, settings, count = curvature.linear, curvature.settings, curvature.examples.count
-    rank = min(settings.rank, count * linear.output_size(curvature.examples.probe.x)) * sketch
+    rank = min(settings.rank, count * curvature.num_outputs) * sketch
     short, long = sorted((rank, linear.size))
     passes = (USUAL_PASSES + 1) * bool(samples)
     # In a dense layer the vectors share one matrix product.

@@ -29,7 +29,7 @@ def closed_form(curvature: Curvature, prior: Prior, method: str, rank: int) -> S
         Exact.check_memory(curvature)
         return Exact.fit(curvature, prior)
     linear, noise = curvature.linear, curvature.settings.noise
-    outputs = linear.output_size(curvature.examples.probe.x)
+    outputs = curvature.num_outputs
     arguments.within_budget(
         f"A certificate of rank {rank} over {linear.size:,} weights",
         8 * linear.size * (2 * min(rank, linear.size) + 3 * outputs),

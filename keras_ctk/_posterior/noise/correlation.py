@@ -12,9 +12,9 @@ import numpy as np
 from keras_ctk._base.types import Array
 from keras_ctk._data.batch import Batch, Reservoir, join
 from keras_ctk._likelihoods.base import Likelihood
+from keras_ctk._likelihoods.symmetric import Symmetric
+from keras_ctk._prediction.distributions import CORRELATION_SHARE
 
-BUDGET_SHARE = 512
-"""The matrix is kept with the posterior only if `memory_budget` is so many times its size."""
 _MOST_NUMBERS = 2**21
 
 
@@ -23,14 +23,16 @@ class ResidualVectors:
 
     def __init__(self, likelihood: Likelihood, budget: float) -> None:
         self._likelihood, self._rng = likelihood, np.random.default_rng(0)
-        self._most = math.isqrt(int(budget / BUDGET_SHARE / 8)) * likelihood.multivariate
+        self._max_length = math.isqrt(int(budget / CORRELATION_SHARE / 8))
         self._lengths: set[int] = set()
         self._kept: Reservoir | None = None
 
     def add(self, f: Array, y: Array, weight: Array) -> None:
-        """As (B, T, K) and (B, T, 1)."""
+        """Adds outputs and labels of shape (B, T, K), with weights of shape (B, T, 1)."""
+        if not isinstance(self._likelihood, Symmetric):
+            return
         self._lengths.add(length := y[0].size)
-        if len(self._lengths) > 1 or not 1 < length <= self._most:
+        if len(self._lengths) > 1 or not 1 < length <= self._max_length:
             self._kept = None
             return
         counted = np.broadcast_to(weight > 0, y.shape).reshape(len(y), -1)

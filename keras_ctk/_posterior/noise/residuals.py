@@ -18,7 +18,8 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.batch import Batch, Reservoir, join
 from keras_ctk._data.run import Feed, each
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._likelihoods.base import Calibration, NoiseFit
+from keras_ctk._likelihoods.base import Calibration, NoiseFit, calibration_at
+from keras_ctk._likelihoods.symmetric import Symmetric
 from keras_ctk._posterior.noise.correlation import ResidualVectors
 from keras_ctk._posterior.noise.model import Noise
 from keras_ctk._posterior.noise.scales import Scales
@@ -63,9 +64,9 @@ def _fitted_heads(curvature: Curvature) -> list[bool]:
 
 
 def needs_residuals(curvature: Curvature) -> bool:
-    shapes = curvature.linear.output_shapes(curvature.examples.probe.x)
+    shapes = curvature.linear.signature.output_shapes(curvature.examples.probe.x)
     pairs = zip(curvature.likelihoods, shapes, strict=True)
-    correlated = any(each.multivariate and math.prod(shape) > 1 for each, shape in pairs)
+    correlated = any(isinstance(each, Symmetric) and math.prod(shape) > 1 for each, shape in pairs)
     return correlated or any(_fitted_heads(curvature))
 
 
@@ -153,10 +154,6 @@ def _may_vary(curvature: Curvature, head: int) -> bool:
     return curvature.likelihoods[head].additive and rule in ("auto", "varying")
 
 
-def calibration_at(noise: Array, shape: float = 0.0) -> Calibration:
-    return Calibration(*(tf.constant(each, tf.float64) for each in (noise, 1.0, 1.0, 0.0, shape)))
-
-
 def _ratios(fit: NoiseFit, rows: Batch | None) -> Any:
     """Each column's σ² over their mean, without the part of their spread that chance explains."""
     if rows is None or len(fit.variances) == 1:
@@ -168,11 +165,11 @@ def _ratios(fit: NoiseFit, rows: Batch | None) -> Any:
 
 def _outputs(curvature: Curvature, features: bool) -> Iterator[tuple[Batch, Nest]]:
     """For each head of the sampled examples: f, its mask and, if asked for, its features."""
-    linear, size = curvature.linear, curvature.forward_batch_size
+    linear, size = curvature.linear, curvature.sizer.for_products()
 
     def step(feed: Feed, point: Point) -> Nest:
         if features:
-            forward, hidden = linear.with_last_hidden(point, feed.x)
+            forward, hidden = linear.traces.last_hidden(point.values, feed.x)
         else:
             forward = linear.forward(point, feed.x)
             hidden = [f[..., :0] for f in forward.outputs]

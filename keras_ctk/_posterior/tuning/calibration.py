@@ -45,8 +45,7 @@ def _loss_step(likelihood: Likelihood, shapes: Any) -> Step:
                 if likelihood.additive
                 else calibration
             )
-            found = likelihood.predictive(mean, root, scaled)
-            found = {name: tf.cast(tensor, tf.float64) for name, tensor in found.items()}
+            found = likelihood.predictive(mean, root, scaled).cast(tf.float64)
             terms = likelihood.predictive_loss(found, tf.cast(feed.y, tf.float64))
             weight = tf.cast(feed.weight, tf.float64) * tf.cast(feed.real, tf.float64)
             terms = tf.reduce_sum(terms, [1, 2])

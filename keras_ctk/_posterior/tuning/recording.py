@@ -7,14 +7,16 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import Settings
-from keras_ctk._curvature.labelling import Labeller
-from keras_ctk._data.batch import Batch, Reservoir, join
+from keras_ctk._data.batch import Batch, Reservoir, absent, join
 from keras_ctk._data.examples import Examples
 from keras_ctk._data.monitor import Monitor
+from keras_ctk._labelling import Labeller
 from keras_ctk._likelihoods.classes import narrow_root
-from keras_ctk._posterior.familiarity import Collector, Familiarity
+from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.noise.correlation import ResidualVectors
-from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._prediction.ensemble import Ensemble
+from keras_ctk._prediction.familiarity import Collector, Familiarity
+from keras_ctk._prediction.summaries import KeepMoments
 
 _MOST_ROWS = 2**15
 """A random sample of so many labels is plenty for a few parameters."""
@@ -34,26 +36,29 @@ class Recorded(NamedTuple):
 
 
 def record(
-    predictor: Predictor, validation: Examples, settings: Settings, monitor: Monitor
+    predictor: LinearisedPredictor, validation: Examples, settings: Settings, monitor: Monitor
 ) -> Recorded:
-    labeller, rng = Labeller(predictor.linear, predictor.likelihoods), np.random.default_rng(0)
+    labeller, rng = Labeller(predictor.signature, predictor.likelihoods), np.random.default_rng(0)
     kept: dict[int, Reservoir] = {}
     vectors = [ResidualVectors(each, settings.memory_budget) for each in predictor.likelihoods]
-    collector = Collector(predictor)
+    collector = Collector(predictor, predictor.wide_scales)
     monitor.begin_phase("Predicting the validation data")
-    results = predictor.stream("tuning", validation, settings.batch_size)
-    for batch, answer in monitor.track(results, validation.count):
+    results = Ensemble(predictor).stream(
+        KeepMoments(), validation, settings.batch_size, exact=False
+    )
+    for batch, [heads] in monitor.track(results, validation.count):
         labelled = labeller(batch)
-        collector.add(batch.x, answer, np.any([each.any((1, 2)) for each in labelled.weight], 0))
-        for n, (y, found) in enumerate(zip(labelled.y, answer, strict=True)):
-            mean, mask = (found[name].reshape(*y.shape[:2], -1) for name in ("mean", "mask"))
+        collector.add(batch.x, heads, np.any([each.any((1, 2)) for each in labelled.weight], 0))
+        for n, (y, (mean, root, mask, factors, _)) in enumerate(
+            zip(labelled.y, heads, strict=True)
+        ):
             vectors[n].add(mean, y, labelled.weight[n] * mask)
             weight = (labelled.weight[n] * mask).reshape(-1)
-            factors = found.get("factors", np.ones(len(weight))).astype(float)
+            factors = np.ones(len(weight)) if absent(factors) else factors
             mean, y, factors = (each.reshape(len(weight), 1, -1) for each in (mean, y, factors))
-            root = found["root"].reshape(*mean.shape, -1)
+            root = root.reshape(*mean.shape, -1)
             most = min(
-                int(settings.memory_budget / 8 / len(answer) / root[0].nbytes) + 1, _MOST_ROWS
+                int(settings.memory_budget / 8 / len(heads) / root[0].nbytes) + 1, _MOST_ROWS
             )
             priority = (1 - rng.random(len(weight))) * (weight > 0)
             rows = Batch((mean, root, factors), y, weight)

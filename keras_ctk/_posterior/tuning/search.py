@@ -23,7 +23,7 @@ from keras_ctk._data.batch import Batch
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._posterior.covariance import Covariance
 from keras_ctk._posterior.diagnostics import warn_if_collapsed
-from keras_ctk._posterior.predictor import Predictor
+from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.prior import Prior
 from keras_ctk._posterior.tuning.calibration import LOG_LIMIT, CalibrationFit, HeadTuner
 from keras_ctk._posterior.tuning.recording import Recorded, narrowed, without_factors
@@ -36,12 +36,12 @@ Fits = list[tuple[Batch, CalibrationFit]]
 
 
 def tune(
-    predictor: Predictor,
+    predictor: LinearisedPredictor,
     validation: Recorded,
     prior: Prior,
     curvature: Curvature,
     constants: Sequence[Calibration | None],
-) -> Predictor:
+) -> LinearisedPredictor:
     """`constants` has, for each head whose σ(x) must prove itself, the calibration without it."""
     settings, monitor = curvature.settings, curvature.monitor
     recorded, vectors = list(validation.rows), validation.residuals

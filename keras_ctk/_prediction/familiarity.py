@@ -10,7 +10,7 @@ A validation example is scored as if it were new, by leaving it out of its own r
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import keras
@@ -23,15 +23,15 @@ from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._base.warnings import warn
 from keras_ctk._data.batch import Batch, Reservoir, join
 from keras_ctk._data.fingerprint import digest, hashes
-from keras_ctk._likelihoods.base import FEWEST_DRAWS, Likelihood
+from keras_ctk._likelihoods.base import FEWEST_DRAWS, Likelihood, calibration_at
 from keras_ctk._network.last_hidden import mean_over_positions
-from keras_ctk._posterior.mixture import AnyPredictor
-from keras_ctk._posterior.noise.residuals import calibration_at
-from keras_ctk._posterior.predictor import Answer, Predictor
+from keras_ctk._prediction.ensemble import Ensemble, Results
+from keras_ctk._prediction.predictor import Predictor
+from keras_ctk._prediction.summaries import Uncalibrated
 
 _MOST_SCORES, _MOST_FEATURES = 8192, 2048
 _LARGEST = 1e9
-_WIDE, _NEIGHBOUR, _RIDGE = 3.0, 3, 0.01
+_NEIGHBOUR, _RIDGE = 3, 0.01
 # The same input can round differently in another batch, and a tie must still count as one.
 _ROUNDING = 1e-4
 
@@ -41,7 +41,7 @@ class Reference:
 
     Attributes:
         arrays: "largest", each feature's greatest size, and "features", some examples' over that,
-            which undoes any rescaling; for each head n its "units n", its untuned "noise n" and
+            which undoes any rescaling; for each head n its untuned "noise n" and
             the "scales n" on its tuning root; "scores", with a row for each example; and "data",
             a checksum of those examples.
     """
@@ -74,17 +74,15 @@ class Reference:
         return tf.stack([squares, tf.maximum(1 - nearest, 1e-6)], -1)
 
     @full_float32()
-    def uncertainties(self, likelihoods: Sequence[Likelihood], answer: Answer) -> Tensor:
-        """Two columns for each head, from an answer to the query "tuning"."""
+    def uncertainties(self, likelihoods: Sequence[Likelihood], heads: list[Uncalibrated]) -> Tensor:
+        """Returns two columns for each head, of the uncertainty under the wide posterior."""
         found = []
-        for n, (likelihood, head) in enumerate(zip(likelihoods, answer, strict=True)):
-            count, units = tf.shape(head["mean"])[0], int(self.arrays[f"units {n}"])
-            mean = tf.reshape(head["mean"], [count, -1, units])
-            root = tf.reshape(head["root"], [count, -1, units, head["root"].shape[-1]])
-            root *= tf.cast(self.arrays[f"scales {n}"], root.dtype)
+        for n, (likelihood, head) in enumerate(zip(likelihoods, heads, strict=True)):
+            mean = tf.convert_to_tensor(head.mean)
+            root = head.root * tf.cast(self.arrays[f"scales {n}"], head.root.dtype)
             cheaper = replace(likelihood, draws=FEWEST_DRAWS)
             each = cheaper.unfamiliarity(mean, root, calibration_at(self.arrays[f"noise {n}"]))
-            found.append(mean_over_positions(each, head["mask"]))
+            found.append(mean_over_positions(each, head.mask))
         return tf.concat(found, -1)
 
     def surprise(self, scores: Tensor, new: bool) -> Tensor:
@@ -118,12 +116,10 @@ class Familiarity:
                 "p-values are valid but too large, and raise fewer alarms. Give them the same."
             )
 
-    def p_values(self, predictor: AnyPredictor, answer: Answer) -> Tensor:
+    def p_values(self, ensemble: Ensemble[Predictor], results: Results[Uncalibrated]) -> Tensor:
         found = []
-        for reference, member, own in zip(
-            self.references, predictor.members, predictor.split(answer), strict=True
-        ):
-            distances = reference.distances(own[0]["features"])
+        for reference, member, own in zip(self.references, ensemble.members, results, strict=True):
+            distances = reference.distances(own[0].features)
             scores = tf.concat([distances, reference.uncertainties(member.likelihoods, own)], -1)
             # Only an export sees NaN, since it cannot refuse it.
             sound = tf.reduce_all(tf.math.is_finite(scores), -1)
@@ -136,18 +132,27 @@ class Familiarity:
 
 
 class Collector:
-    """Makes a `Familiarity` from an untuned predictor's answers on the validation data."""
+    """Makes a `Familiarity` from an untuned predictor's moments on the validation data.
 
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._arrays = predictor, dict[str, Array]()
+    `wide_scales` maps the width of a tuning root to the factors that make it the wide posterior's.
+    """
+
+    def __init__(self, predictor: Predictor, wide_scales: Callable[[int], Array]) -> None:
+        self._predictor, self._wide_scales, self._arrays = (
+            predictor,
+            wide_scales,
+            dict[str, Array](),
+        )
         self._kept, self._rng = Reservoir(_MOST_SCORES), seeds.generator(0, "familiarity")
 
-    def add(self, x: Nest, answer: Answer, counts: Array) -> None:
-        """`counts` says for each example whether it does."""
-        self._arrays = self._arrays or _wide_posterior(self._predictor, answer)
-        scores = Reference(self._arrays).uncertainties(self._predictor.likelihoods, answer)
+    def add(self, x: Nest, heads: list[Uncalibrated], counts: Array) -> None:
+        """Adds a batch. `counts[i]` is False where example i has no label that counts."""
+        for n, head in enumerate(() if self._arrays else heads):
+            self._arrays[f"scales {n}"] = self._wide_scales(head.root.shape[-1])
+            self._arrays[f"noise {n}"] = self._predictor.calibrations[n].noise.numpy()
+        scores = Reference(self._arrays).uncertainties(self._predictor.likelihoods, heads)
         priority = (1 - self._rng.random(len(counts))) * counts
-        found = answer[0]["features"], scores.numpy(), hashes(x), priority
+        found = heads[0].features, scores.numpy(), hashes(x), priority
         self._kept.offer(Batch(found), priority)
 
     def result(self) -> Familiarity | None:
@@ -177,21 +182,6 @@ def pooled(members: Sequence[Familiarity | None]) -> Familiarity | None:
     return Familiarity([one for each in known for one in each.references]) if whole else None
 
 
-def _wide_posterior(predictor: Predictor, answer: Answer) -> dict[str, Array]:
-    """Its α is a few times the weights' own size."""
-    linear, covariance = predictor.linear, predictor.covariance
-    weights = linear.network.flatten(linear.network.chosen(linear.point.values))
-    size = 1.0 if linear.space == "connectivity" else float(tf.norm(weights)) / linear.size**0.5
-    factor, arrays = _WIDE * size / covariance.prior_scale, {}
-    rescalable = covariance.root_scales(answer[0]["root"].shape[-1]) is not None
-    for n, (head, found) in enumerate(zip(linear.structure.heads, answer, strict=True)):
-        width = found["root"].shape[-1]
-        scales = covariance.rescaled(factor, 1).root_scales(width) if rescalable else factor
-        arrays[f"scales {n}"], arrays[f"units {n}"] = np.asarray(scales), np.array(head.width)
-        arrays[f"noise {n}"] = predictor.calibrations[n].noise.numpy()
-    return arrays
-
-
 def _scaled(features: Tensor, largest: Array) -> Tensor:
     """In the range that the reference has, and in steps that float16 holds exactly."""
     return tf.round(tf.clip_by_value(tf.cast(features, tf.float64) / largest, -1, 1) * 2048) / 2048
@@ -201,4 +191,5 @@ def _p(known: Array, scores: Tensor, new: bool) -> Tensor:
     """The share of the known scores, and of a `new` one, that are at least as large as each."""
     ordered = np.sort(known).astype(float)
     below = tf.searchsorted(ordered, scores - _ROUNDING * tf.abs(scores))
-    return tf.cast(len(known) + int(new) - below, tf.float64) / (len(known) + 1)
+    # A graph would multiply by the reciprocal, and 10/200 could then fall on either side of 0.05.
+    return tf.gather(np.arange(len(known) + 2) / (len(known) + 1), len(known) + int(new) - below)

@@ -11,17 +11,17 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest
 from keras_ctk._data.batch import Batch, absent
-from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._likelihoods.base import Likelihood
 from keras_ctk._likelihoods.labels import blanked
 from keras_ctk._network.heads import Head
+from keras_ctk._network.signature import Signature
 
 
 @dataclass(frozen=True)
 class Labeller:
     """Gives a batch, for each head, labels as (B, T, K) and weights as (B, T, 1)."""
 
-    linear: Linearisation
+    signature: Signature
     likelihoods: Sequence[Likelihood]
     class_weight: Mapping[int, float] | None = None
     optional: bool = False
@@ -37,7 +37,7 @@ class Labeller:
                 "`class_weight` is for models with one output. Pass `sample_weight`, with an "
                 "array for each output."
             )
-        classes = range(max(self.linear.structure.heads[0].width, 2))
+        classes = range(max(self.signature.heads[0].width, 2))
         if not isinstance(self.class_weight, Mapping) or not all(
             index in classes and 0 <= weight < np.inf for index, weight in self.class_weight.items()
         ):
@@ -47,10 +47,8 @@ class Labeller:
             )
 
     def __call__(self, batch: Batch) -> Batch:
-        heads, dtype = self.linear.structure.heads, self.linear.dtype.name
-        given = [None] * len(heads) if absent(batch.weight) else batch.weight
-        weights = for_each_head("sample_weight", given, heads, shared=True)
-        shapes = self.linear.output_shapes(batch.x)
+        heads, dtype = self.signature.heads, self.signature.dtype.name
+        weights, shapes = weights_by_head(batch, heads), self.signature.output_shapes(batch.x)
         labelled = Batch(batch.x, [], [])
         unlabelled = self.optional and absent(batch.y)
         for n, y in enumerate([None] * len(heads) if unlabelled else labels_by_head(batch, heads)):
@@ -80,7 +78,7 @@ class Labeller:
         try:
             return targets(y, *form)
         except ValueError:
-            return targets(blanked(y, self.linear.masks(x)[head].numpy() > 0), *form)
+            return targets(blanked(y, self.signature.masks(x)[head].numpy() > 0), *form)
 
 
 def require_labels(batch: Batch) -> None:
@@ -93,11 +91,15 @@ def labels_by_head(batch: Batch, heads: Sequence[Head]) -> list[Array]:
     return for_each_head("y", batch.y, heads, shared=False)
 
 
-def counted_labels(batch: Batch, heads: Sequence[Head]) -> list[Array]:
-    """With 0 in place of those whose weight is 0."""
+def weights_by_head(batch: Batch, heads: Sequence[Head]) -> list[Any]:
+    """Returns each head's sample weights, or None for a head that has none."""
     given = None if absent(batch.weight) else batch.weight
-    weights = for_each_head("sample_weight", given, heads, shared=True)
-    pairs = zip(labels_by_head(batch, heads), weights, strict=True)
+    return for_each_head("sample_weight", given, heads, shared=True)
+
+
+def counted_labels(batch: Batch, heads: Sequence[Head]) -> list[Array]:
+    """Returns each head's labels, with 0 in place of those whose weight is 0."""
+    pairs = zip(labels_by_head(batch, heads), weights_by_head(batch, heads), strict=True)
     return [y if weight is None else blanked(y, weight > 0) for y, weight in pairs]
 
 
@@ -133,7 +135,7 @@ def _positions(weight: Array | None, shape: tuple[int, ...]) -> Array:
 
 
 def compiled_losses(model: keras.Model, heads: list[Head]) -> list[Any]:
-    """Each head's loss, or None. Without one, `model.loss` is a method of the class."""
+    """Returns each head's loss, or None. Without one, `model.loss` is a method of the class."""
     loss = vars(model).get("loss")
     if isinstance(loss, Mapping) and set(loss) < {head.name for head in heads}:
         loss = {head.name: loss.get(head.name) for head in heads}

@@ -1,0 +1,63 @@
+"""How many examples a step on the network may take at once."""
+
+from dataclasses import dataclass
+
+from keras_ctk._base import arguments
+from keras_ctk._data.batch import example_size
+from keras_ctk._data.run import SMALL_WORK, batch_size_within
+from keras_ctk._jacobian.linearisation import Linearisation
+
+# Larger batches of per-example gradients, or of a tiny model, outgrow the processor's caches.
+_MOST_GRADIENT_BYTES, _MOST_CACHED_NUMBERS, _LONGEST_BATCH = 2**27, 2**22, 4096
+
+
+@dataclass(frozen=True)
+class BatchSizer:
+    """Chooses batch sizes that keep a step well inside the memory budget.
+
+    Attributes:
+        budget: The memory budget, in bytes.
+        max_size: The largest batch size to choose.
+        input_size: How many numbers the inputs of the largest example have.
+        from_features: Whether the steps start after the frozen prefix.
+    """
+
+    linear: Linearisation
+    budget: float
+    max_size: int
+    input_size: int = 0
+    from_features: bool = False
+
+    def for_products(self, vectors: int = 0) -> int:
+        """Returns the size for products with this many vectors. With none, it is a forward pass."""
+        return self._within(self.budget / 8, self.linear.flow.activations * (vectors + 2))
+
+    def for_gradients(self, product: str) -> int:
+        """Returns the size for a product that takes a gradient for each example."""
+        linear, flow = self.linear, self.linear.flow
+        numbers = linear.size + 3 * flow.activations
+        all_chosen = flow.reaching <= set(linear.network.indices)
+        if product != "rows" and all_chosen and linear.products.route(product).name == "vectorised":
+            numbers -= flow.factored
+        return self._within(min(self.budget / 8, _MOST_GRADIENT_BYTES), numbers)
+
+    def lengthened(self, size: int, numbers: float) -> int:
+        """Returns a size above `max_size` for a tiny model, whose step is mostly overhead.
+
+        `numbers` is how many each example holds besides the network's activations.
+        """
+        numbers += 3 * self.linear.structure.flow.activations
+        room = min(_MOST_CACHED_NUMBERS, self.budget / 64)
+        longest = batch_size_within(room, numbers, _LONGEST_BATCH)
+        return size if size < self.max_size else max(size, longest)
+
+    def _within(self, room: float, numbers: float) -> int:
+        structure = self.linear.structure
+        if self.linear.prefix and not self.from_features:
+            numbers += structure.flow.activations
+        # The activations were counted on one example. Attention grows with the square of its size.
+        growth = max(self.input_size / max(example_size(structure.example), 1), 1)
+        needed = numbers * growth ** (2 if structure.flow.attention else 1) * self.linear.dtype.size
+        remedy = "Lower `num_samples`, use shorter or smaller inputs"
+        arguments.within_budget("A single example", needed, max(self.budget, SMALL_WORK), remedy)
+        return batch_size_within(room, needed, self.max_size)

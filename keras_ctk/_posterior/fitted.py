@@ -1,0 +1,52 @@
+"""The immutable state of a fitted wrapper."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from keras_ctk._data.columns import Columns
+from keras_ctk._data.seen import Seen
+from keras_ctk._decisions.rules import Decisions
+from keras_ctk._decisions.scores import Scores
+from keras_ctk._posterior.divergence import Divergence
+from keras_ctk._posterior.linearised import LinearisedPredictor
+from keras_ctk._posterior.report import Report
+from keras_ctk._prediction.ensemble import Ensemble
+from keras_ctk._prediction.familiarity import Familiarity
+from keras_ctk._prediction.predictor import Predictor
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """All that a prediction or a decision reads, whatever kind of predictor it comes from.
+
+    Attributes:
+        seen: Summaries of the data that was fitted or tuned on, by which to recognise it.
+        familiarity: What `familiarity` compares inputs with, if there was validation data.
+        columns: The column names of the data frames that were fitted on.
+        scores: The scores of `conformalize`, if it has been called.
+        kl: The KL divergence from the prior, if a compiled metric needs it.
+    """
+
+    ensemble: Ensemble[Predictor]
+    report: Report
+    seen: Sequence[Seen] = ()
+    familiarity: Familiarity | None = None
+    columns: Columns = ()
+    scores: Scores | None = None
+    kl: Divergence | None = None
+
+    @property
+    def decisions(self) -> Decisions:
+        return Decisions(self.ensemble, self.scores, self.familiarity)
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior(Fitted):
+    """The state of a Laplace wrapper, whose ensemble has one linearised predictor."""
+
+    ensemble: Ensemble[LinearisedPredictor]
+    log_evidence: float | None = None
+
+    @property
+    def predictor(self) -> LinearisedPredictor:
+        return self.ensemble.members[0]

@@ -1,0 +1,1 @@
+"""From inputs to the outputs' moments, and from those to predictions. Knows no Jacobian."""

@@ -1,0 +1,85 @@
+"""What a model must provide to be predicted from: a Gaussian over its outputs for any batch."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._data.step import Step
+from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._network.signature import Signature
+
+
+class Moments(NamedTuple):
+    """The Gaussian over one head's outputs, for a batch.
+
+    Attributes:
+        mean: The outputs' mean, as (B, T, K).
+        root: L, as (B, T, K, R), such that the covariance is LLᵀ. A column of L stands for the
+            same random variable for all inputs.
+        mask: (B, T, 1): 0 at the positions that the model masks, and 1 elsewhere.
+        noise_factor: (B, T, K): a factor on σ, or `()` if σ is the same for all inputs.
+        hidden: The last hidden features as (B, T, D), or `()` if they were not requested.
+        native: The network's output in its own shape.
+    """
+
+    mean: Tensor
+    root: Tensor
+    mask: Tensor
+    noise_factor: Tensor
+    hidden: Tensor
+    native: Tensor
+
+
+class Request(NamedTuple):
+    """How to compute the moments.
+
+    Attributes:
+        hidden: Whether the hidden features are wanted.
+        for_tuning: Whether `root` is wanted in the form that `Covariance.tuning_root` describes.
+            A predictor that has no such form gives its usual root.
+        exact: Whether the result is compared with a threshold, differentiated or exported.
+            Otherwise a predictor may take a faster approximation that depends on the device.
+    """
+
+    hidden: bool = False
+    for_tuning: bool = False
+    exact: bool = True
+
+
+class Predictor(Protocol):
+    """An immutable map from inputs to `Moments`. Sequences have one entry for each head."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def likelihoods(self) -> Sequence[Likelihood]: ...
+
+    @property
+    def calibrations(self) -> Sequence[Calibration]: ...
+
+    @property
+    def correlations(self) -> Sequence[Array | None]:
+        """The correlation of the noise between an example's outputs, where it is known."""
+
+    @property
+    def memory_budget(self) -> float: ...
+
+    @property
+    def root_width(self) -> int:
+        """R, the number of columns of a root."""
+
+    def description(self) -> tuple[str, int, int]:
+        """Returns its method's name, its number of samples, and its bytes without the network."""
+
+    def tensors(self) -> Nest:
+        """Returns all the tensors that `moments` reads. An export stores them as variables."""
+
+    def moments(self, x: Nest, tensors: Nest, request: Request) -> list[Moments]:
+        """Returns each head's moments for a batch. It is called inside a trace."""
+
+    def compile(self, function: Callable[..., Nest], request: Request, key: Hashable) -> Step:
+        """Compiles a function of a batch that calls `moments`. Equal keys share their graphs."""
+
+    def batch_size(self, x: Nest, request: Request, caller_bytes: float, max_size: int) -> int:
+        """Returns how many examples like `x` to take, if the caller needs those bytes for each."""

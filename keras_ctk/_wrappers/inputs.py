@@ -1,0 +1,114 @@
+"""The data arguments of one call, and running the call's fitted state on them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from keras_ctk._base.types import Verbose
+from keras_ctk._data.batch import Batch
+from keras_ctk._data.columns import check_columns
+from keras_ctk._data.run import DEFAULT_BATCH_SIZE
+from keras_ctk._data.sources import Source, checked, open_source
+from keras_ctk._labelling import Labeller
+from keras_ctk._likelihoods.predictive import Prediction
+from keras_ctk._likelihoods.scores import Scored
+from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._posterior.fitted import Fitted
+from keras_ctk._prediction.ensemble import Results, concatenate
+from keras_ctk._prediction.summaries import Predict, Result, Summary
+from keras_ctk._wrappers.progress import Bars
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The state that a call has read, with its data in any form that `fit` takes."""
+
+    fitted: Fitted
+    x: Any
+    batch_size: int | None = None
+    steps: int | None = None
+    verbose: Verbose = 0
+    y: Any = None
+    sample_weight: Any = None
+
+    def stream(
+        self,
+        summary: Summary[Result],
+        *,
+        exact: bool = True,
+        on_batch_begin: Callable[[int], None] = lambda number: None,
+    ) -> Iterator[tuple[Batch, Results[Result]]]:
+        """Yields each batch with its results as NumPy arrays, behind a progress bar."""
+        source, ensemble, numbers = self._open(), self.fitted.ensemble, itertools.count()
+
+        def begin(batch: Batch) -> Batch:
+            on_batch_begin(next(numbers))
+            return batch
+
+        bars, batches = Bars(self.verbose), checked(source.read())
+        bars.begin_phase("Predicting")
+        first, size = next(batches), self.batch_size or DEFAULT_BATCH_SIZE
+        count = first.size * (source.num_batches or math.inf)
+        if source.arrays is not None:
+            count = source.arrays.size
+            ensemble.check_memory(summary, count)
+        batches = itertools.chain([first], batches)
+        results = ensemble.stream(summary, batches, size, exact=exact, before_batch=begin)
+        yield from bars.track(results, count)
+        bars.end_phase()
+
+    def results(self, summary: Summary[Result], *, exact: bool = True) -> Results[Result]:
+        """Returns the results for all examples. They are differentiable in tensors `x`."""
+        x, ensemble = self.x, self.fitted.ensemble
+        parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else [x]
+        if self.steps is None and any(isinstance(p, tf.Tensor | tf.Variable) for p in parts):
+            return self._on_tensors(summary)
+        found, count = [], 0
+        for batch, results in self.stream(summary, exact=exact):
+            found.append(results)
+            count += batch.size
+            ensemble.check_memory(summary, count)
+        return concatenate(found)
+
+    def predictions(self, *, exact: bool = True) -> list[Prediction]:
+        """Returns each head's prediction for all examples."""
+        return self.fitted.ensemble.mix(self.results(Predict(), exact=exact))
+
+    def scored(self) -> Iterator[tuple[Batch, list[Scored]]]:
+        """Yields each batch with each head's prediction beside its labels."""
+        ensemble = self.fitted.ensemble
+        labeller = Labeller(ensemble.signature, ensemble.likelihoods)
+        for batch, results in self.stream(Predict()):
+            yield batch, ensemble.scored(labeller(batch), ensemble.mix(results))
+
+    def pack(self, per_head: list[Any]) -> Any:
+        """Arranges one item for each head like the model's outputs."""
+        return self.fitted.ensemble.signature.pack(per_head)
+
+    def _on_tensors(self, summary: Summary[Result]) -> Results[Result]:
+        ensemble = self.fitted.ensemble
+        if not tf.executing_eagerly():
+            ensemble.check_unchanged()
+            return ensemble.in_graph(summary, self.x)
+        source = self._open()
+        if source.arrays is None:  # The tensors were a list of batches.
+            return concatenate([results for _, results in self.stream(summary)])
+        ensemble.check_memory(summary, source.arrays.size)
+        for _ in checked(source.read()):  # Refuses NaN and empty data.
+            pass
+        tensors = tf.nest.flatten(self.x)
+        if len(tensors) != len(tf.nest.flatten(source.arrays.x)):  # They were a list of examples.
+            tensors = [tf.stack(self.x)]
+        x = tf.nest.pack_sequence_as(source.arrays.x, tensors)
+        return ensemble.on_tensors(summary, x, self.batch_size or DEFAULT_BATCH_SIZE)
+
+    def _open(self) -> Source:
+        check_columns(self.x, self.fitted.columns)
+        self.fitted.ensemble.check_unchanged()
+        data = self.x, self.y, self.sample_weight
+        expected = expected_inputs(self.fitted.ensemble.signature.model)
+        return open_source(*data, expected=expected, steps=self.steps, batch_size=self.batch_size)
