@@ -10,11 +10,19 @@ import keras
 import numpy as np
 import saved_cases
 import tensorflow as tf
-from saved_cases import GRAPH, LABELS, X
+from saved_cases import GRAPH, LABELS, X, Y
 
 import keras_ctk as ctk
 
 FORM = {"layout": "interleaved", "link": "softplus_stddev", "floor": 0.1}
+
+
+def build_model(x, y):
+    """For the estimators, whose pickles name it."""
+    model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Dense(y.shape[1])])
+    classes = keras.losses.CategoricalCrossentropy(from_logits=True)
+    model.compile("sgd", "mse" if y.shape[1] == 1 else classes)
+    return model
 
 
 def results():
@@ -23,6 +31,8 @@ def results():
     bayes = ctk.ConnectivityLaplace(model, **GRAPH)
     bayes.fit(X, LABELS, verbose=0)
     regression, runs = saved_cases.exact(), {"a": [1, 2, 3], "m": [1, 3, 2], "gap": [1, 2, 3]}
+    varying, mixture = saved_cases.varying(), saved_cases.mixture()
+    estimating = {"posterior_kwargs": GRAPH, "validation_fraction": 0.4, "random_state": 0}
     return {
         "estimate": ctk.Estimate(2.5, 0.1),
         "sharpness": ctk.connectivity_sharpness(model, X, **GRAPH),
@@ -40,6 +50,15 @@ def results():
         "cs_callback": ctk.CSCallback(rtol=0.1),
         "measure_callback": ctk.sharpness.Callback(ctk.sharpness.fisher_trace),
         "bound_callback": ctk.BoundCallback((X, LABELS), prior_scale=0.1),
+        "averaging_callback": ctk.AveragingCallback((X, LABELS)),
+        "plan": bayes.plan(X, LABELS),
+        "regressor": ctk.sklearn.LaplaceRegressor(build_model, **estimating).fit(X, Y),
+        "classifier": ctk.sklearn.LaplaceClassifier(build_model, **estimating).fit(X, LABELS),
+        "custom_likelihood": ctk.likelihoods.Custom(saved_cases.laplace),
+        "student_t": varying(X[:3])[0],
+        "counts": varying(X[:3])[1],
+        "multivariate": varying.predict_distribution(X[:3], "outputs")[0],
+        "class_mixture": mixture(X[:3]),
         "metrics": [getattr(ctk.metrics, n)() for n in ctk.metrics.__all__ if n[0].isupper()],
         "functions": [each for each in public().values() if inspect.isfunction(each)],
         "classes": [each for each in public().values() if inspect.isclass(each)],
@@ -52,6 +71,11 @@ def described(thing):
         return [getattr(each, "__name__", type(each).__name__) for each in thing]
     if isinstance(thing, keras.callbacks.Callback):
         return type(thing).__name__
+    if isinstance(thing, ctk.likelihoods.Custom):
+        return thing.make_distribution.__name__
+    if hasattr(thing, "posterior_"):
+        predict = getattr(thing, "predict_proba", thing.predict)
+        return np.c_[predict(X[:3]), thing.posterior_.familiarity(2 * X[:3])].tolist()
     if hasattr(thing, "sample"):
         found = thing.probs_parameter() if hasattr(thing, "logits") else thing.stddev()
         return np.round(tf.cast(found, "float64"), 5).tolist()
