@@ -15,6 +15,7 @@ from keras_ctk._data.examples import Examples
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.recording import Recording
 from keras_ctk._data.run import DEFAULT_BATCH_SIZE, Feed, each, total
+from keras_ctk._data.seen import Seen, example_hashes
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.batch_sizer import BatchSizer
 from keras_ctk._jacobian.linearisation import Linearisation
@@ -122,6 +123,11 @@ class Curvature:
         self.monitor.begin_phase("Running the frozen layers")
         found = self.monitor.track(each(step, examples, size, linear.point), examples.count)
         return replace(self, features=Recording(batch._replace(x=x) for batch, x in found))
+
+    def seen(self, examples: Examples | None = None) -> Seen:
+        """Returns the record of its own examples, or of others. It refuses bad labels."""
+        batches = rebatch(examples or self.examples, self.sizer.for_products())
+        return Seen.of(example_hashes(self.labeller(batch)) for batch in batches)
 
     @property
     def likelihoods(self) -> Sequence[Likelihood]:

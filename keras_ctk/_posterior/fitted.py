@@ -1,7 +1,6 @@
 """The immutable state of a fitted wrapper."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keras_ctk._data.columns import Columns
 from keras_ctk._data.seen import Seen
@@ -20,7 +19,7 @@ class Fitted:
     """All that a prediction or a decision reads, whatever kind of predictor it comes from.
 
     Attributes:
-        seen: Summaries of the data that was fitted or tuned on, by which to recognise it.
+        seen: A record of the examples that were fitted or tuned on, by which to recognise them.
         familiarity: What `familiarity` compares inputs with, if there was validation data.
         columns: The column names of the data frames that were fitted on.
         scores: The scores of `conformalize`, if it has been called.
@@ -29,7 +28,7 @@ class Fitted:
 
     ensemble: Ensemble[Predictor]
     report: Report
-    seen: Sequence[Seen] = ()
+    seen: Seen = field(default_factory=Seen)
     familiarity: Familiarity | None = None
     columns: Columns = ()
     scores: Scores | None = None

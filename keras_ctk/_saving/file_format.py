@@ -20,7 +20,7 @@ from keras_ctk._base.types import Array
 
 serializable = keras.saving.register_keras_serializable("keras_ctk")
 
-VERSION = 2
+VERSION = 3
 STAMP = {"keras_ctk_format": VERSION}
 _HEADER, _HEADER_CHECKSUM = "keras_ctk", "keras_ctk_crc"
 _MOST_HEADER_BYTES, _DEEPEST = 2**24, 64

@@ -76,9 +76,7 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         **{f"noise{n}": noise.to_arrays() for n, noise in enumerate(predictor.noises)},
         "witness": {str(n): output for n, output in enumerate(outputs)},
         "inputs": {},
-        "seen": {
-            f"{n}.{k}": v for n, e in enumerate(posterior.seen) for k, v in e._asdict().items()
-        },
+        "seen": posterior.seen.to_arrays(),
         "conformal": {} if posterior.scores is None else posterior.scores.to_arrays(),
     }
     if posterior.familiarity:
@@ -159,8 +157,7 @@ def from_arrays(
         linear, likelihoods, covariance, mean, calibrations, noises, options.memory_budget, step
     )
     kl = facts["kl"] and Divergence(*facts["kl"])
-    kept = groups["seen"]
-    seen = [Seen(kept[f"{n}.hashes"], kept[f"{n}.counts"]) for n in range(len(kept) // 2)]
+    seen = Seen.from_arrays(groups["seen"])
     scores = Scores.from_arrays(groups["conformal"]) if groups["conformal"] else None
     known = Familiarity([Reference(groups["familiarity"])]) if groups["familiarity"] else None
     report = report_of(predictor, **report)

@@ -15,9 +15,10 @@ from keras_ctk._base import arguments
 from keras_ctk._base.types import Array, Verbose
 from keras_ctk._base.warnings import warn
 from keras_ctk._bounds.errors import position_shares
-from keras_ctk._data.fingerprint import hashes
+from keras_ctk._data.batch import Batch
+from keras_ctk._data.seen import Seen, example_hashes
 from keras_ctk._decisions import selection
-from keras_ctk._decisions.scores import collect, has_labels
+from keras_ctk._decisions.scores import collect
 from keras_ctk._likelihoods.predictive import Region
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._posterior.fitted import Fitted
@@ -426,20 +427,21 @@ def _conformalized(inputs: Inputs, seed: int) -> Fitted:
 
     def batches() -> Iterator[list[Scored]]:
         for batch, scored in inputs.scored():
-            keys.append(hashes(batch.x)[has_labels(scored)])
+            labels, weights = [each.y for each in scored], [each.weight for each in scored]
+            keys.append(example_hashes(Batch(batch.x, labels, weights)))
             yield scored
 
     several = [len(h.shape) > 1 or h.positions_last for h in fitted.ensemble.signature.heads]
     scores = collect(batches(), several, seed)
     found = np.concatenate(keys)
-    if share := max((each.overlap(found) for each in fitted.seen), default=0):
+    if share := fitted.seen.share_of(Seen.of(keys)):
         raise ValueError(
-            f"About {share:.0%} of these inputs are ones that the posterior was fitted or "
+            f"About {share:.0%} of these examples are ones that the posterior was fitted or "
             "tuned on, so their scores are too good. Pass examples that nothing has seen."
         )
     if inputs.steps is not None and len(np.unique(found)) < 0.99 * len(found):
         warn(
-            f"Only {len(np.unique(found)):,} of the {len(found):,} inputs differ. If the data "
+            f"Only {len(np.unique(found)):,} of the {len(found):,} examples differ. If the data "
             "repeats, the guarantees are invalid: leave out `repeat()`, or lower `steps`."
         )
     return replace(fitted, scores=scores, report=replace(fitted.report, num_conformal=len(found)))

@@ -11,7 +11,6 @@ from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Verbose
 from keras_ctk._bounds.held_out import check_boundable
 from keras_ctk._curvature.ggn import Curvature
-from keras_ctk._data.batch import rebatch
 from keras_ctk._data.columns import check_columns, columns_of
 from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._data.holdout import training_and_validation
@@ -104,9 +103,8 @@ class Wrapper(StoredWrapper):
             check_columns(validation_data, columns := columns_of(x))
             curvature = self._curvature(examples, batch_size, progress)
             fitted = self._posterior(curvature, class_weight, validation, progress)
-            seen = [Seen.of(each) for each in (examples, validation) if each]
             progress.end()
-            self._state.fitted = replace(fitted, seen=seen, columns=columns)
+            self._state.fitted = replace(fitted, columns=columns)
         return progress.history
 
     def _expected_inputs(self) -> Expected:
@@ -138,8 +136,8 @@ class Wrapper(StoredWrapper):
             self._setup.options,
             replace(curvature.labeller, class_weight=class_weight),
         )
-        for batch in rebatch(validation or (), curvature.sizer.for_products()):
-            curvature.labeller(batch)  # Refuses bad labels now, and not after the solve.
+        # This also refuses bad validation labels now, and not after the solve.
+        seen = curvature.seen(validation) if validation else Seen()
         curvature = replace(curvature, labeller=labeller).with_features().with_totals()
         if self._needs.kl:
             check_boundable(curvature)
@@ -153,6 +151,7 @@ class Wrapper(StoredWrapper):
             + ", ".join(each.name for each in curvature.likelihoods)
         )
         fitted, scales = fit_posterior(curvature, prior, method, options.shift_mean, validation)
+        fitted = replace(fitted, seen=curvature.seen() + seen)
         if validation is None:
             diagnostics.warn_about_noise(curvature, scales)
             diagnostics.warn_if_underconfident(curvature, fitted.predictor)
@@ -264,8 +263,7 @@ class Wrapper(StoredWrapper):
             curvature = Curvature(linear, labeller, examples, settings, progress).with_features()
             progress.begin(f"Updating the posterior with {examples.count:,} examples")
             fitted = update_posterior(earlier, curvature, options.prior(), self._needs.kl)
-            # New data is often little, and would be lost in a sample of all the data.
-            seen = [*earlier.seen[:2], Seen.of(examples, *earlier.seen[2:])]
+            seen = earlier.seen + curvature.seen()
             progress.end()
             self._state.fitted = replace(fitted, seen=seen, columns=earlier.columns)
         return progress.history

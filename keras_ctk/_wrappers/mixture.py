@@ -7,6 +7,7 @@ import keras
 
 from keras_ctk._base.types import Nest
 from keras_ctk._data.batch import example_shapes
+from keras_ctk._data.seen import Seen
 from keras_ctk._decisions.scores import Scores
 from keras_ctk._network.model_structure import first_rows
 from keras_ctk._posterior.fitted import Fitted
@@ -73,7 +74,7 @@ class Mixture(Deciding):
             self._state.fitted = fitted = Fitted(
                 Ensemble(*(each.predictor for each in members)),
                 mixture_report([each.report for each in members], self._loaded.num_conformal),
-                [seen for each in members for seen in each.seen],
+                Seen.pooled(each.seen for each in members),
                 pooled([each.familiarity for each in members]),
                 members[0].columns,
                 self._loaded.scores,

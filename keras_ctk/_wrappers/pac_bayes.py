@@ -14,7 +14,6 @@ from keras_ctk._bounds.held_out import check_boundable
 from keras_ctk._bounds.result import Bound
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.examples import Examples, chained, open_examples
-from keras_ctk._data.seen import Seen
 from keras_ctk._jacobian.linearisation import Space
 from keras_ctk._labelling import Labeller, require_labels
 from keras_ctk._network.model_structure import expected_inputs
@@ -91,7 +90,7 @@ class Bounder(PosteriorOptions):
         result, fitted = bound_error(
             held, learning, prior, method, self.rank, delta, self.certified
         )
-        wrapper._state.fitted = replace(fitted, seen=[Seen.of(learning.examples)])
+        wrapper._state.fitted = replace(fitted, seen=learning.seen())
         progress.end()
         return replace(result, posterior=wrapper)
 

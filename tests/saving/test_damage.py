@@ -64,7 +64,7 @@ def test_an_altered_file(saved, file, seed):
     ("old", "new"),
     [
         (b'"prior_scale": 1.0', b'"prior_scale": 3.0'),
-        (b'"keras_ctk_format": 2', b'"keras_ctk_format": 1'),
+        (b'"keras_ctk_format": 3', b'"keras_ctk_format": 1'),
     ],
 )
 def test_a_header_that_is_still_json_is_refused(saved, old, new):

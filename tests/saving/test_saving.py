@@ -123,9 +123,9 @@ def rewritten(name, path, member, change):
 @pytest.mark.parametrize("name", ["exact", "connectivity", "ewc"])
 def test_a_newer_file_is_refused(name, tmp_path):
     def newer(config):
-        return config.replace(b'"keras_ctk_format": 1', b'"keras_ctk_format": 3')
+        return config.replace(b'"keras_ctk_format": 1', b'"keras_ctk_format": 4')
 
-    with pytest.raises((ValueError, TypeError), match=r"format 3.*Upgrade keras-ctk"):
+    with pytest.raises((ValueError, TypeError), match=r"format 4.*Upgrade keras-ctk"):
         keras.saving.load_model(rewritten(name, tmp_path / "a.keras", "config.json", newer))
 
 
