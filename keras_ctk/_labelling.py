@@ -65,7 +65,8 @@ class Labeller:
                 weight = weight * table[likelihood.classes(targets)]
             if self.factors is not None:
                 weight = weight * self.factors[n]
-            labelled.y.append(targets.astype(dtype))
+            # Labels such as timestamps have digits that the network's float32 would lose.
+            labelled.y.append(targets.astype(dtype if likelihood.classifies else np.float64))
             labelled.weight.append(weight.astype(dtype))
         return labelled
 

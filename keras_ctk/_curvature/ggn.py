@@ -183,7 +183,8 @@ class Curvature:
         scales = tf.unstack(tf.cast(noise**-2.0, dtype), len(self.likelihoods))
         weights = zip(feed.weight, forward.masks, scales, strict=True)
         precisions = [weight * mask * real * scale for weight, mask, scale in weights]
-        return list(map(Term, self.likelihoods, forward.outputs, feed.y, precisions))
+        labels = [tf.cast(y, dtype) for y in feed.y]
+        return list(map(Term, self.likelihoods, forward.outputs, labels, precisions))
 
     def product(self, vectors: Tensor, noise: Array) -> tuple[Tensor, Array]:
         """G·vectors, and for each head the mean of vᵀGv over the vectors."""
@@ -229,7 +230,8 @@ class Curvature:
 
         def step(feed: Feed, point: Point, noise: Tensor) -> Tensor:
             sums = []
-            for likelihood, f, y, weight in self.terms(feed, point, noise):
+            terms = self.terms(feed, point, noise)
+            for (likelihood, f, _, weight), y in zip(terms, feed.y, strict=True):
                 f, y, weight = (tf.cast(tensor, tf.float64) for tensor in (f, y, weight))
                 spread = tf.broadcast_to(weight, tf.shape(f))
                 loss = Term(likelihood, f, y, weight).weighted(likelihood.loss(f, y))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from keras_ctk._decisions.thresholds import (
     conformal_threshold,
     examples_for,
     examples_for_risk,
+    provable_risks,
 )
 from keras_ctk._likelihoods.predictive import Prediction, Region
 from keras_ctk._likelihoods.regression import Quantities
@@ -36,11 +38,13 @@ class Decisions:
     ensemble: Ensemble[Predictor]
     scores: Scores | None
     known: Familiarity | None = None
+    guarantee_ended: bool = False
 
     def regions(self, coverage: float, joint: bool = False, by_class: bool = False) -> Rule:
         """Returns the rule that gives each head its intervals or sets."""
         arguments.fraction("coverage", coverage)
         arguments.one_of("joint", joint, (False, True))
+        self._check_guarantee()
         if arguments.one_of("by_class", by_class, (False, True)):
             self._require_scores("`by_class=True`")
         families, heads = self.ensemble.families, self.ensemble.signature.heads
@@ -64,10 +68,16 @@ class Decisions:
         levels = np.asarray(q, np.float64)
         if not np.all((levels > 0) & (levels < 1)):
             raise ValueError(f"`q` must be between 0 and 1, such as [0.1, 0.5, 0.9]; got {q}.")
-        return lambda predictions: [
-            family.quantiles(found, levels) if isinstance(family, Quantities) else None
-            for family, found in zip(self.ensemble.families, predictions, strict=True)
-        ]
+        self._check_guarantee()
+
+        def of_head(n: int, prediction: Prediction) -> Array | None:
+            if not isinstance(family := self.ensemble.families[n], Quantities):
+                return None
+            if self.scores is None:
+                return family.quantiles(prediction, levels)
+            return _one_sided_limits(family, prediction, self.scores.heads[n], levels)
+
+        return lambda predictions: [of_head(*pair) for pair in enumerate(predictions)]
 
     def acceptance(self, risk: float, delta: float) -> Rule:
         """Returns the rule that says of each example whether it is accepted."""
@@ -80,13 +90,21 @@ class Decisions:
                 "`predict_interval`, and accept the intervals that are narrow enough."
             )
         scores = self._require_scores("Acceptance")
+        threshold = acceptance_threshold(scores.confidence, scores.wrong, risk, delta)
         if len(scores.wrong) < (needed := examples_for_risk(risk, delta)):
             warn(
                 f"Nothing is accepted: a risk of {risk:g} at delta={delta:g} needs at least "
                 f"{needed:,} examples, and `conformalize` had {len(scores.wrong):,}. Give it more, "
                 "or raise `risk`."
             )
-        threshold = acceptance_threshold(scores.confidence, scores.wrong, risk, delta)
+        elif threshold == np.inf:
+            lowest = provable_risks(scores.confidence, scores.wrong, risk, delta)[1].min()
+            warn(
+                f"Nothing is accepted: the model is wrong on {scores.wrong.mean():.1%} of the "
+                f"{len(scores.wrong):,} examples of `conformalize`, and even its most confident "
+                f"answers prove only a risk of {lowest:.2g}, where {risk:g} was asked for. Raise "
+                "`risk`, give `conformalize` more examples, or improve the model."
+            )
         return lambda predictions: confidence(families, predictions) > threshold
 
     def familiarity(self) -> Callable[[Results[Uncalibrated]], Tensor]:
@@ -116,6 +134,15 @@ class Decisions:
             regions.append(family.likely_region(found, level, head.width))
         return regions
 
+    def _check_guarantee(self) -> None:
+        if self.guarantee_ended:
+            raise RuntimeError(
+                "The guarantee has ended: the conformal scores belonged to the posterior before "
+                "the last `fit`, `update` or `load_weights`, or to a member of this mixture. Call "
+                "`conformalize(x, y)` on held-out examples, or `conformalize(None)` to go on "
+                "without a guarantee."
+            )
+
     def _require_scores(self, what: str) -> Scores:
         if self.scores is None:
             raise RuntimeError(
@@ -123,6 +150,22 @@ class Decisions:
                 "and again after each `fit` or `update`."
             )
         return self.scores
+
+
+def _one_sided_limits(
+    family: Quantities, prediction: Prediction, scores: HeadScores, levels: Array
+) -> Array:
+    """Returns upper limits for the levels from ½ on, and lower limits for the others."""
+
+    def limit(level: float) -> Array:
+        if level >= 0.5:
+            return np.asarray(family.limit(prediction, _checked(scores.above, level), 1))
+        # 1 − level in floating point could raise the rank by one.
+        threshold = _checked(scores.below, float(1 - Fraction(str(level))))
+        return np.minimum(family.limit(prediction, threshold, -1), limit(0.5))
+
+    found = list(map(limit, levels.ravel().tolist()))
+    return np.reshape(found, (*levels.shape, *prediction.mean.shape))
 
 
 def _count(found: Prediction) -> Tensor:

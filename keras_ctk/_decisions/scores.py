@@ -4,6 +4,7 @@ Examples are exchangeable, and the tokens or pixels of one example are not. So e
 once, through the same number of its labelled positions, drawn at random.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._likelihoods.classifier import Classifier
 from keras_ctk._likelihoods.predictive import Prediction, Predictive
+from keras_ctk._likelihoods.regression import Quantities
 from keras_ctk._likelihoods.scores import Scored, hard, wrong_share
 
 _POSITIONS = 16
@@ -26,11 +28,15 @@ class HeadScores(NamedTuple):
         positions: The scores at each example's drawn positions, as (n, positions, K or 1).
         classes: For a classifier, each class that an example has.
         by_class: The score of one position of that class in that example.
+        below: For a regression, the one-sided scores for lower limits, shaped like `positions`.
+        above: The same for upper limits.
     """
 
     positions: Array
     classes: Array
     by_class: Array
+    below: Array
+    above: Array
 
 
 class Scores(NamedTuple):
@@ -57,6 +63,9 @@ class Scores(NamedTuple):
     @classmethod
     def from_arrays(cls, arrays: dict[str, Array]) -> "Scores":
         count = sum(name.endswith(".positions") for name in arrays)
+        # Format 2 has no one-sided scores. The two-sided ones are at least as large, and so safe.
+        sides = itertools.product(range(count), ("below", "above"))
+        arrays = {f"{n}.{side}": arrays[f"{n}.positions"] for n, side in sides} | arrays
         heads = [
             HeadScores(*(arrays[f"{n}.{k}"] for k in HeadScores._fields)) for n in range(count)
         ]
@@ -106,20 +115,26 @@ def any_wrong(scored: Sequence[Scored]) -> Tensor:
 def _of_batch(scored: list[Scored], several: Sequence[bool], rng: np.random.Generator) -> Scores:
     heads, largest = [], np.full(len(scored[0].y), -np.inf)
     for (family, prediction, y, weight), many in zip(scored, several, strict=True):
-        values, labelled = family.nonconformity(prediction, y), weight[..., 0] > 0
+        labelled, none = weight[..., 0] > 0, np.zeros(0, np.float32)
         counts = labelled.sum(1, keepdims=True)
         drawn = (rng.random((len(y), _POSITIONS if many else 1)) * counts).astype(int)
         places = np.take_along_axis(np.argsort(~labelled, 1, kind="stable"), drawn, 1)
-        positions = np.take_along_axis(values, places[..., None], 1)[counts[:, 0] > 0]
-        if not isinstance(family, Classifier):
+        examples = np.flatnonzero(counts)
+        chosen = examples[:, None], places[examples]
+        if isinstance(family, Quantities):
+            below, above = (family.one_sided_score(prediction, y, s).astype("f") for s in (-1, 1))
+            values = np.maximum(below, above)
             largest = np.maximum(largest, np.where(weight > 0, values, -np.inf).max((1, 2)))
-            heads.append(HeadScores(positions, np.zeros(0, int), np.zeros(0)))
+            no_class = none.astype(int)
+            heads.append(HeadScores(values[chosen], no_class, none, below[chosen], above[chosen]))
             continue
+        assert isinstance(family, Classifier)
+        positions = family.nonconformity(prediction, y)[chosen]
         by_class = family.class_nonconformity(prediction, y)
         found = np.transpose(np.nonzero(~np.isnan(by_class) & labelled[..., None]))
         found = rng.permutation(found)
         found = found[np.unique(found[:, 0] * y.shape[-1] + found[:, 2], return_index=True)[1]]
-        heads.append(HeadScores(positions, found[:, 2], by_class[*found.T]))
+        heads.append(HeadScores(positions, found[:, 2], by_class[*found.T], none, none))
     joint = largest[largest > -np.inf]
     classifiers = [each for each in scored if each.family.classifies]
     if not classifiers:

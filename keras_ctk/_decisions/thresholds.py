@@ -44,13 +44,21 @@ def acceptance_threshold(confidence: Array, wrong: Array, risk: float, delta: fl
     Each of a few counts, fixed before the scores are seen, gets a Clopper-Pearson limit and an
     equal part of δ. Examples that tie with the threshold are not accepted, and so do not count.
     """
+    thresholds, risks = provable_risks(confidence, wrong, risk, delta)
+    found = float(thresholds[risks <= risk].min(initial=np.inf))
+    return found * (1 + math.copysign(_ROUNDING, found))
+
+
+def provable_risks(
+    confidence: Array, wrong: Array, risk: float, delta: float
+) -> tuple[Array, Array]:
+    """Returns the thresholds that are tried for this risk, and the error rate that each proves."""
     fewest = examples_for_risk(risk, delta)
     if len(confidence) < fewest:
-        return math.inf
+        return np.zeros(0), np.zeros(0)
     order = np.argsort(-confidence)
     falling, errors = np.append(confidence[order], -np.inf), np.cumsum(np.append(0, wrong[order]))
     thresholds = falling[np.linspace(fewest, len(order), _COUNTS).astype(int)]
     counts = np.searchsorted(-falling, -thresholds, side="left")
-    passed = scipy.stats.binom.cdf(errors[counts], counts, risk) <= delta / _COUNTS
-    found = float(thresholds[passed].min(initial=np.inf))
-    return found * (1 + math.copysign(_ROUNDING, found))
+    limits = scipy.stats.beta.isf(delta / _COUNTS, errors[counts] + 1, counts - errors[counts])
+    return thresholds, np.nan_to_num(limits, nan=1.0)

@@ -54,6 +54,10 @@ class Classifier(Likelihood):
         """Returns the chance that one draw of f gives each answer, as (B, T, K)."""
 
     @abc.abstractmethod
+    def nonconformity(self, prediction: Prediction, y: Array) -> Array:
+        """Returns the least threshold whose `region` holds the labels, as (B, T, 1)."""
+
+    @abc.abstractmethod
     def class_nonconformity(self, prediction: Prediction, y: Array) -> Array:
         """Returns (B, T, K): the nonconformity of each true class, and NaN for the others."""
 

@@ -92,9 +92,19 @@ class OwnDistribution:
         return math.isclose(now, value, rel_tol=1e-3, abs_tol=1e-4)
 
     def is_valid(self, f: Tensor) -> Tensor:
-        """(n,): whether the function gives a distribution at all."""
+        """Returns, as (n,), whether the function gives a distribution at these outputs.
+
+        TFP gives a finite density for some invalid parameters, such as a Gamma's negative shape.
+        The CDF at a possible label, or the variance, then shows the fault.
+        """
         label = tf.broadcast_to(self.sample[1], [tf.shape(f)[0], self.width])
-        return ~tf.reduce_any(tf.math.is_nan(self.log_prob(f, label)), -1)
+        log_prob = self.log_prob(f, label)
+        invalid = tf.math.is_nan(log_prob)
+        if "cdf" in self.methods:
+            invalid |= tf.math.is_nan(self.call("cdf", f, label)) & (log_prob > -math.inf)
+        if "variance" in self.methods:
+            invalid |= self.call("variance", f) < 0
+        return ~tf.reduce_any(invalid, -1)
 
     def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
         """The labels of a multivariate event each get an equal share."""

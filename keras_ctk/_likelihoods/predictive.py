@@ -71,12 +71,8 @@ class Predictive(abc.ABC):
         """Returns −log of the predictive probability of y, as terms to sum over the last axis."""
 
     @abc.abstractmethod
-    def nonconformity(self, prediction: Prediction, y: Array) -> Array:
-        """Returns the least threshold whose `region` holds each label, as (B, T, K or 1)."""
-
-    @abc.abstractmethod
     def region(self, prediction: Prediction, threshold: Tensor) -> Region:
-        """Returns the labels whose `nonconformity` is at most the threshold."""
+        """Returns the labels whose conformal score is at most the threshold."""
 
     @abc.abstractmethod
     def likely_region(self, prediction: Prediction, coverage: Tensor, width: int) -> Region:
@@ -84,7 +80,7 @@ class Predictive(abc.ABC):
 
     @abc.abstractmethod
     def covers(self, region: Region, y: Tensor) -> Tensor:
-        """Returns whether the region holds the labels, in the shape of `nonconformity`."""
+        """Returns whether the region holds the labels, as (B, T, K or 1)."""
 
     @abc.abstractmethod
     def label_value(self, prediction: Prediction) -> Array:

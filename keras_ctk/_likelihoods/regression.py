@@ -46,6 +46,18 @@ class Quantities(Predictive):
     def crps(self, prediction: Prediction, y: Tensor) -> Tensor:
         """Returns ∫(F(t) − [t ≥ y])² dt for the predictive distribution F of each label."""
 
+    @abc.abstractmethod
+    def one_sided_score(self, prediction: Prediction, y: Array, side: int) -> Array:
+        """Returns how far the labels lie below (`side` −1) or above (+1) the prediction."""
+
+    @abc.abstractmethod
+    def limit(self, prediction: Prediction, threshold: Tensor, side: int) -> Tensor:
+        """Returns the furthest label whose `one_sided_score` is at most `threshold`, in float64."""
+
+    def region(self, prediction: Prediction, threshold: Tensor) -> Region:
+        lower, upper = (self.limit(prediction, threshold, side) for side in (-1, 1))
+        return {"lower": lower, "upper": upper}
+
     def served(self, prediction: Prediction) -> dict[str, Tensor]:
         return {"mean": prediction.mean, "stddev": prediction.stddev}
 

@@ -84,13 +84,12 @@ class Symmetric(Regression):
         standard = self.standard_quantile(prediction, tf.constant(levels))
         return mean + np.multiply.outer(np.asarray(standard), scale)
 
-    def nonconformity(self, prediction: Prediction, y: Array) -> Array:
-        return np.asarray(np.abs(y - prediction.mean) / self.scale(prediction))
+    def one_sided_score(self, prediction: Prediction, y: Array, side: int) -> Array:
+        return np.asarray(side * self._z(prediction, tf.cast(y, tf.float64)))
 
-    def region(self, prediction: Prediction, threshold: Tensor) -> Region:
-        mean, scale = prediction.mean, self.scale(prediction)
-        reach = tf.cast(threshold, scale.dtype) * scale
-        return {"lower": mean - reach, "upper": mean + reach}
+    def limit(self, prediction: Prediction, threshold: Tensor, side: int) -> Tensor:
+        mean, scale = (tf.cast(t, tf.float64) for t in (prediction.mean, self.scale(prediction)))
+        return mean + side * threshold * scale
 
     def likely_region(self, prediction: Prediction, coverage: Tensor, width: int) -> Region:
         return self.region(prediction, self.standard_quantile(prediction, (1 + coverage) / 2))

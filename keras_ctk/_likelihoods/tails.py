@@ -25,16 +25,18 @@ class FromTails(Quantities):
         found = [self._lower(prediction, tf.constant(level)) for level in levels.ravel()]
         return np.reshape(found, (*levels.shape, *prediction.mean.shape))
 
-    def nonconformity(self, prediction: Prediction, y: Array) -> Array:
-        y = tf.cast(y, tf.float64)
-        smaller = tf.minimum(self.at_most(prediction, y), self.at_least(prediction, y))
-        return np.asarray(-tf.math.log(smaller))
+    def one_sided_score(self, prediction: Prediction, y: Array, side: int) -> Array:
+        tail = self.at_least if side > 0 else self.at_most
+        return np.asarray(-tf.math.log(tail(prediction, tf.cast(y, tf.float64))))
+
+    def limit(self, prediction: Prediction, threshold: Tensor, side: int) -> Tensor:
+        # The margin keeps a label whose own score is the threshold inside, whatever the rounding.
+        tail = tf.exp(-tf.cast(threshold, tf.float64) - 1e-9)
+        return self._upper(prediction, tail) if side > 0 else self._lower(prediction, tail)
 
     def region(self, prediction: Prediction, threshold: Tensor) -> Region:
-        # The margin keeps a label whose own score is the threshold inside, whatever the rounding.
-        tail = tf.exp(-tf.maximum(tf.cast(threshold, tf.float64), math.log(2)) - 1e-9)
-        ends = {"lower": self._lower(prediction, tail), "upper": self._upper(prediction, tail)}
-        return {name: tf.cast(end, prediction.mean.dtype) for name, end in ends.items()}
+        """An interval always holds the median."""
+        return super().region(prediction, tf.maximum(tf.cast(threshold, tf.float64), math.log(2)))
 
     def likely_region(self, prediction: Prediction, coverage: Tensor, width: int) -> Region:
         return self.region(prediction, -tf.math.log((1 - coverage) / 2))
@@ -54,12 +56,14 @@ class FromTails(Quantities):
 
     def _lower(self, prediction: Prediction, tail: Tensor) -> Tensor:
         """Returns the least y with P(Y ≤ y) ≥ `tail`."""
-        _, y = self._bisect(prediction, tail, lambda y: self.at_most(prediction, y) < tail)
+        low, high = self._bisect(prediction, tail, lambda y: self.at_most(prediction, y) < tail)
+        y = high if self.is_discrete else _outer_end(low, high)
         return tf.where(tail > 0, y, self.min_label)
 
     def _upper(self, prediction: Prediction, tail: Tensor) -> Tensor:
         """Returns the greatest y with P(Y ≥ y) ≥ `tail`."""
-        y, _ = self._bisect(prediction, tail, lambda y: self.at_least(prediction, y) >= tail)
+        low, high = self._bisect(prediction, tail, lambda y: self.at_least(prediction, y) >= tail)
+        y = low if self.is_discrete else _outer_end(high, low)
         return tf.where(tail > 0, y, math.inf)
 
     def _bisect(
@@ -95,3 +99,8 @@ class FromTails(Quantities):
 
     def _label(self, y: Tensor) -> Tensor:
         return tf.floor(y) if self.is_discrete else y
+
+
+def _outer_end(outside: Tensor, inside: Tensor) -> Tensor:
+    """Returns the end of an interval from its bracket, so that an atom in the bracket is inside."""
+    return tf.where(outside * inside <= 0, tf.zeros_like(outside), outside)

@@ -33,10 +33,9 @@ class _OfRegion(MeanScore):
     def _region(self, given: Scored, y_pred: Tensor) -> dict[str, Tensor]:
         option, decisions = self._options.get, metric_inputs.attached(y_pred)
         if decisions is not None:
-            found = decisions.region(
+            return decisions.region(
                 self._options["coverage"], option("joint", False), option("by_class", False)
             )
-            return {k: v if k == "set" else tf.cast(v, tf.float64) for k, v in found.items()}
         if option("by_class"):
             raise ValueError("`by_class=True` needs a wrapper that has been conformalized.")
         level = tf.constant(option("coverage"), tf.float64)
@@ -93,7 +92,7 @@ class IntervalCoverage(_Coverage):
         dtype: Any = None,
     ) -> None:
         super().__init__(coverage, name, dtype, joint=joint)
-        self._direction = None  # type: ignore[assignment]
+        del self._direction  # Neither more nor less is better, so callbacks must be given a mode.
 
 
 @serializable
@@ -173,7 +172,7 @@ class SetCoverage(_Coverage):
         **options: Any,
     ) -> None:
         super().__init__(coverage, name, dtype, by_class=by_class, **plain_options(**options))
-        self._direction = None  # type: ignore[assignment]
+        del self._direction  # Neither more nor less is better, so callbacks must be given a mode.
 
 
 @serializable

@@ -73,5 +73,10 @@ def mask_of(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 
 
+def logits_of(tensor: Tensor) -> Tensor | None:
+    """Returns the input of the softmax or sigmoid that gave this tensor, if Keras kept it."""
+    return getattr(tensor, "_keras_logits", None)
+
+
 def attach_mask(tensor: Tensor, mask: Tensor) -> None:
     tensor._keras_mask = mask

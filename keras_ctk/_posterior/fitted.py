@@ -1,6 +1,7 @@
 """The immutable state of a fitted wrapper."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from keras_ctk._data.columns import Columns
 from keras_ctk._data.seen import Seen
@@ -24,6 +25,8 @@ class Fitted:
         columns: The column names of the data frames that were fitted on.
         scores: The scores of `conformalize`, if it has been called.
         kl: The KL divergence from the prior, if a compiled metric needs it.
+        guarantee_ended: Whether there were conformal scores that no longer apply, and the user has
+            neither renewed the guarantee nor given it up.
     """
 
     ensemble: Ensemble[Predictor]
@@ -33,10 +36,16 @@ class Fitted:
     columns: Columns = ()
     scores: Scores | None = None
     kl: Divergence | None = None
+    guarantee_ended: bool = field(default=False, kw_only=True)
 
     @property
     def decisions(self) -> Decisions:
-        return Decisions(self.ensemble, self.scores, self.familiarity)
+        return Decisions(self.ensemble, self.scores, self.familiarity, self.guarantee_ended)
+
+    def following(self, *earlier: "Fitted | None") -> Self:
+        """Returns this state as the successor of others, whose guarantee it has to renew."""
+        promised = any(each and (each.scores or each.guarantee_ended) for each in earlier)
+        return replace(self, guarantee_ended=True) if promised and not self.scores else self
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,10 +40,10 @@ def find_mode(
         """The terms at the first vector, in float64, and the images of the others."""
         images = linear.jvp(point, feed.x, vectors)
         terms = []
-        for (likelihood, *tensors), image in zip(
-            curvature.terms(feed, point, noise), images, strict=True
+        for (likelihood, f, _, precision), y, image in zip(
+            curvature.terms(feed, point, noise), feed.y, images, strict=True
         ):
-            f, y, precision, shift = (tf.cast(t, tf.float64) for t in (*tensors, image[0]))
+            f, y, precision, shift = (tf.cast(t, tf.float64) for t in (f, y, precision, image[0]))
             terms.append(Term(likelihood, f + shift, y, precision))
         return terms, [tf.cast(image[1:], tf.float64) for image in images]
 

@@ -1,5 +1,6 @@
 """Running one or more predictors on batches, on tensors and in an export, all by one graph."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -8,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import arguments
-from keras_ctk._base.types import Nest, Tensor
+from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._data.batch import Batch, example_shapes, rebatch
 from keras_ctk._data.run import SMALL_WORK, Feed, each
 from keras_ctk._data.step import Step
@@ -112,8 +113,7 @@ class Ensemble(Generic[Member]):
         found = []
         heads = zip(self.families, predictions, labelled.y, labelled.weight, strict=True)
         for family, prediction, y, weight in heads:
-            shape = (*y.shape[:2], -1)
-            arranged = tf.nest.map_structure(lambda t, s=shape: np.reshape(t, s), prediction)
+            arranged = tf.nest.map_structure(functools.partial(_like_labels, y), prediction)
             found.append(Scored(family, arranged, y, weight * arranged.mask))
         return found
 
@@ -146,6 +146,10 @@ def _step(member: Predictor, summary: Summary[Any], request: Request) -> Step:
         return list(map(summary, moments, member.signature.heads, member.likelihoods, calibrations))
 
     return member.compile(summarise, request, (summary, *member.likelihoods))
+
+
+def _like_labels(y: Array, tensor: Tensor) -> Array:
+    return np.reshape(np.asarray(tensor, y.dtype), (*y.shape[:2], -1))
 
 
 def _is_finite(result: Any) -> bool:

@@ -98,6 +98,7 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         "routes": linear.products.passed(),
         "platform": _PLATFORM,
         "columns": posterior.columns,
+        "guarantee_ended": posterior.guarantee_ended,
         "difference_step": predictor.difference_step,
     }
     return facts, groups
@@ -163,7 +164,15 @@ def from_arrays(
     report = report_of(predictor, **report)
     columns = facts.get("columns", ())
     return Posterior(
-        Ensemble(predictor), report, seen, known, columns, scores, kl, facts["log_evidence"]
+        Ensemble(predictor),
+        report,
+        seen,
+        known,
+        columns,
+        scores,
+        kl,
+        facts["log_evidence"],
+        guarantee_ended=facts.get("guarantee_ended", False),
     )
 
 

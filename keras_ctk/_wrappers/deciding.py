@@ -18,7 +18,7 @@ from keras_ctk._bounds.errors import position_shares
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.seen import Seen, example_hashes
 from keras_ctk._decisions import selection
-from keras_ctk._decisions.scores import collect
+from keras_ctk._decisions.scores import Scores, collect
 from keras_ctk._likelihoods.predictive import Region
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._posterior.fitted import Fitted
@@ -45,11 +45,14 @@ class Deciding(Predicting):
         """Keeps the scores of held-out examples, to guarantee intervals, sets and `accept`.
 
         The guarantees hold on average over new examples that are exchangeable with these, and not
-        for each input. It takes one prediction pass. If it fails, the earlier scores stay. `fit`
-        and `update` discard them.
+        for each input. It takes one prediction pass. If it fails, the earlier scores stay.
+
+        A later `fit` or `update` ends the guarantee. Intervals, quantiles, sets and their exports
+        are then refused until you call this method again.
 
         Args:
             x: Examples that neither training nor tuning has seen, in any form that `fit` takes.
+                None gives the guarantee up, so that the posterior's own probabilities are used.
             y: Their labels, unless `x` holds them.
             sample_weight: 0 for the examples or positions to leave out, and 1 for the rest.
             batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
@@ -68,7 +71,11 @@ class Deciding(Predicting):
         """
         with self._state.changing():
             inputs = Inputs(self._fitted(), x, batch_size, steps, verbose, y, sample_weight)
-            self._state.fitted = _conformalized(inputs, self._seed)
+            scores, count = (None, 0) if x is None and y is None else _scores(inputs, self._seed)
+            report = replace(inputs.fitted.report, num_conformal=count)
+            self._state.fitted = replace(
+                inputs.fitted, scores=scores, report=report, guarantee_ended=False
+            )
 
     def predict_interval(
         self,
@@ -95,11 +102,11 @@ class Deciding(Predicting):
             verbose: 0 for no progress bar. By default one appears after two seconds.
 
         Returns:
-            `(lower, upper)`, each NumPy arrays in the shapes and structure of the model's outputs.
+            `(lower, upper)`: float64 arrays in the shapes and structure of the model's outputs.
             The ends are None for an output that is a classifier.
 
         Raises:
-            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            RuntimeError: If the wrapper is not fitted, or its guarantee has ended.
             ValueError: If every output is a classifier.
 
         Example:
@@ -124,7 +131,9 @@ class Deciding(Predicting):
     ) -> Any:
         """Returns a regression's quantiles of y.
 
-        They are the posterior's own, whatever `conformalize` found.
+        After `conformalize` they are guaranteed one-sided limits. For a level q from 0.5 on, y is
+        at most the result with probability q or more. For a lower level, y is at least the result
+        with probability 1 − q or more.
 
         Args:
             x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
@@ -139,7 +148,7 @@ class Deciding(Predicting):
             several outputs gets one for each, in their structure, with None for a classifier.
 
         Raises:
-            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            RuntimeError: If the wrapper is not fitted, or its guarantee has ended.
             ValueError: If a level is not between 0 and 1, or every output is a classifier.
 
         Example:
@@ -181,7 +190,8 @@ class Deciding(Predicting):
             gets one for each, in their structure, with None for a regression.
 
         Raises:
-            RuntimeError: If the wrapper is not fitted, or `by_class` lacks conformal scores.
+            RuntimeError: If the wrapper is not fitted, its guarantee has ended, or `by_class` is
+                set before `conformalize`.
             ValueError: If no output is a classifier.
 
         Example:
@@ -421,8 +431,8 @@ class Deciding(Predicting):
         return sums / count
 
 
-def _conformalized(inputs: Inputs, seed: int) -> Fitted:
-    """Returns the state with the scores of these examples, unless it has seen them."""
+def _scores(inputs: Inputs, seed: int) -> tuple[Scores, int]:
+    """Returns the scores of these examples and their number, unless they have been seen."""
     fitted, keys = inputs.fitted, []
 
     def batches() -> Iterator[list[Scored]]:
@@ -444,7 +454,7 @@ def _conformalized(inputs: Inputs, seed: int) -> Fitted:
             f"Only {len(np.unique(found)):,} of the {len(found):,} examples differ. If the data "
             "repeats, the guarantees are invalid: leave out `repeat()`, or lower `steps`."
         )
-    return replace(fitted, scores=scores, report=replace(fitted.report, num_conformal=len(found)))
+    return scores, len(found)
 
 
 def _require_regression(fitted: Fitted) -> None:

@@ -104,7 +104,7 @@ class Wrapper(StoredWrapper):
             curvature = self._curvature(examples, batch_size, progress)
             fitted = self._posterior(curvature, class_weight, validation, progress)
             progress.end()
-            self._state.fitted = replace(fitted, columns=columns)
+            self._state.fitted = replace(fitted, columns=columns).following(self._state.fitted)
         return progress.history
 
     def _expected_inputs(self) -> Expected:
@@ -265,5 +265,7 @@ class Wrapper(StoredWrapper):
             fitted = update_posterior(earlier, curvature, options.prior(), self._needs.kl)
             seen = earlier.seen + curvature.seen()
             progress.end()
-            self._state.fitted = replace(fitted, seen=seen, columns=earlier.columns)
+            self._state.fitted = replace(fitted, seen=seen, columns=earlier.columns).following(
+                self._state.fitted
+            )
         return progress.history

@@ -69,7 +69,7 @@ def read(
     """Returns what a wrapper attached, or else reads the output of a plain classifier."""
     if extra := attached(y_pred):
         return extra.scored
-    mask = internals.mask_of(y_pred)
+    mask, cached = internals.mask_of(y_pred), internals.logits_of(y_pred)
     output, y = (tf.cast(tensor, tf.float64) for tensor in (y_pred, y_true))
     output = output[:, None] if output.shape.rank == 1 else output
     count, width = tf.shape(output)[0], output.shape[-1]
@@ -101,6 +101,12 @@ def read(
         p = tf.nn.softmax(output) if from_logits else output
         logits = tf.nn.log_softmax(output) if from_logits else _log(p)
         valid = (p >= 0) & _sums_to_one(p) & _sums_to_one(y)
+    if cached is not None and not from_logits:
+        # Like Keras's losses, read the logits that the activation kept, which have no floor.
+        cached = tf.reshape(tf.cast(cached, tf.float64), tf.shape(p))
+        gap = tf.abs((tf.sigmoid(cached) if binary else tf.nn.softmax(cached)) - p)
+        agrees = tf.reduce_all(gap < 0.01, -1, keepdims=True)
+        logits = tf.where(agrees, cached if binary else tf.nn.log_softmax(cached), logits)
     valid = tf.reduce_all(valid | (present == 0))
     tf.debugging.Assert(
         valid,

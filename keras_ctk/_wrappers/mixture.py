@@ -1,6 +1,7 @@
 """Several fitted wrappers as one."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import keras
@@ -20,11 +21,13 @@ from keras_ctk._wrappers.deciding import Deciding
 from keras_ctk._wrappers.fitting import Wrapper
 
 
+@dataclass(frozen=True)
 class _Loaded:
     """The mixture's own part of a file. Keras loads it before the members."""
 
-    def __init__(self, scores: Scores | None = None, num_conformal: int = 0) -> None:
-        self.scores, self.num_conformal = scores, num_conformal
+    scores: Scores | None = None
+    num_conformal: int = 0
+    guarantee_ended: bool = False
 
 
 @serializable
@@ -33,8 +36,8 @@ class Mixture(Deciding):
 
     It has a wrapper's methods for predicting, deciding, saving and exporting. What its members
     disagree on counts as epistemic uncertainty. It keeps their posteriors as they are now,
-    whatever they do later. Their conformal scores do not carry over: call `conformalize` on the
-    mixture.
+    whatever they do later. Their conformal scores do not carry over. If a member has any, the
+    mixture refuses intervals, quantiles and sets until you call its own `conformalize`.
 
     Args:
         members: Wrappers with the same inputs, outputs and likelihoods. Their models may differ.
@@ -57,7 +60,7 @@ class Mixture(Deciding):
         given = [members] if isinstance(members, keras.Model) else list(members)
         _check_members(given)
         self._hold([each._frozen() for each in given], name)
-        self._fitted()
+        self._state.fitted = self._fitted().following(*(each._fitted() for each in self._members))
 
     def _hold(self, members: list[Wrapper], name: str | None) -> Self:
         super().__init__(name, members[0]._seed)
@@ -78,6 +81,7 @@ class Mixture(Deciding):
                 pooled([each.familiarity for each in members]),
                 members[0].columns,
                 self._loaded.scores,
+                guarantee_ended=self._loaded.guarantee_ended,
             )
         return fitted
 
@@ -114,6 +118,7 @@ class Mixture(Deciding):
     def save_own_variables(self, store: Any) -> None:
         fitted = self._fitted()
         facts = {"members": len(self._members), "num_conformal": fitted.report.num_conformal}
+        facts["guarantee_ended"] = fitted.guarantee_ended
         scores = fitted.scores.to_arrays() if fitted.scores else {}
         file_format.write(store, "Mixture", facts, conformal=scores)
 
@@ -125,14 +130,15 @@ class Mixture(Deciding):
                 f"{len(self._members)}. Use `keras.saving.load_model`."
             )
         scores = Scores.from_arrays(groups["conformal"]) if groups["conformal"] else None
-        self._loaded, self._state.fitted = _Loaded(scores, facts["num_conformal"]), None
+        self._loaded = _Loaded(scores, facts["num_conformal"], facts.get("guarantee_ended", False))
+        self._state.fitted = None
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         """Takes the state from a `.weights.h5` or `.keras` file. A failure leaves it as it was."""
         with self._state.changing():
             copy = self._frozen()
             super(Mixture, copy).load_weights(*args, **kwargs)
-            self._state.fitted = copy._fitted()
+            self._state.fitted = copy._fitted().following(self._fitted())
             for member, loaded in zip(self._members, copy._members, strict=True):
                 member._state.fitted = loaded._fitted()
 

@@ -11,7 +11,7 @@ from keras_ctk._decisions.rules import Decisions
 from keras_ctk._network import internals
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._saving import file_format
-from keras_ctk._saving.export import Served
+from keras_ctk._saving.export import Served, example_fields
 from keras_ctk._saving.file_format import serializable
 from keras_ctk._wrappers.inputs import Inputs
 
@@ -29,8 +29,11 @@ class PosteriorLayer(internals.HidingLayer):
 
     def call(self, inputs: Nest) -> dict[str, Tensor]:
         fitted = self.wrapper._fitted()
-        named = self._served.fields(fitted.decisions)(Inputs(fitted, inputs).results)
-        return {name: tf.ensure_shape(named[name], shape) for name, shape, _ in self._shapes}
+        fields = self._served.fields(fitted.decisions)
+        named = fields(lambda summary, x: Inputs(fitted, x).results(summary), inputs)
+        return {
+            n: tf.ensure_shape(tf.cast(named[n], dtype), shape) for n, shape, dtype in self._shapes
+        }
 
     def compute_output_spec(self, inputs: Nest) -> dict[str, Any]:
         return {name: keras.KerasTensor(shape, dtype) for name, shape, dtype in self._shapes}
@@ -52,13 +55,10 @@ class PosteriorLayer(internals.HidingLayer):
 
 def _output_shapes(decisions: Decisions, served: Served) -> list[tuple[str, list[int | None], str]]:
     ensemble, signature = decisions.ensemble, decisions.ensemble.signature
-    first = tf.nest.map_structure(lambda leaf: tf.constant(leaf[:1]), signature.probe)
     declared = expected_inputs(signature.model)
     fixed = declared.names and all(None not in shape[1:] for shape in declared.shapes or ())
     found = []
-    for name, tensor in served.fields(decisions)(
-        lambda summary: ensemble.in_graph(summary, first)
-    ).items():
+    for name, tensor in example_fields(ensemble, served.fields(decisions)).items():
         shape = [None, *tensor.shape[1:]]
         if not fixed:
             units = name.endswith(

@@ -30,9 +30,7 @@ class Bars(Monitor):
         self._name, self._rounds, self._rtol, self._done = name, rounds, rtol, 0
         self._first: tuple[int, float] | None = None
         self._start, self._values = time.monotonic(), []
-        self._bar = keras.utils.Progbar(
-            100, verbose=self._verbose, stateful_metrics=["residual"], unit_name="%"
-        )
+        self._bar = keras.utils.Progbar(100, verbose=self._verbose, stateful_metrics=["residual"])
 
     def on_progress(self, share: float) -> None:
         percent = 100 * (self._done + share) / max(self._rounds, self._done + 1)

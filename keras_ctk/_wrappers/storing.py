@@ -56,6 +56,23 @@ class StoredWrapper(Deciding):
             self.output_names = list(model.output_names)
         self.built = True
 
+    @property
+    def model(self) -> keras.Model:
+        """The network: the one that you wrapped, or after `load_model` the one in the file.
+
+        Returns:
+            The `keras.Model` itself, and not a copy. Training it does not change the posterior.
+
+        Example:
+            >>> bayes.model is model
+            True
+        """
+        return self._setup.model
+
+    def __dir__(self) -> list[str]:
+        """Keras saves, and overwrites on loading, every layer that it finds through `dir`."""
+        return [name for name in super().__dir__() if name != "model"]
+
     def _fitted(self) -> Posterior:
         return cast(Posterior, super()._fitted())
 
@@ -172,7 +189,7 @@ class StoredWrapper(Deciding):
                 )
             if facts:
                 loaded = stored_posterior.from_arrays(facts, groups, model, options, self._space)
-                self._state.fitted = loaded
+                self._state.fitted = loaded.following(self._state.fitted)
 
     def _cannot_be_rebuilt(self) -> str:
         if (fitted := self._fitted_or_none()) is None:

@@ -29,6 +29,8 @@ def summary_lines(fitted: Fitted) -> list[str]:
         "Tuned": _TUNED[report.tuned],
         "Conformal scores": f"{report.num_conformal:,} examples"
         if report.num_conformal
+        else "out of date; call `conformalize`"
+        if fitted.guarantee_ended
         else "none; intervals and sets carry no guarantee",
         "Familiarity": f"from {known.count:,} examples" if known else "not available",
     }

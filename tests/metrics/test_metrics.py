@@ -1,3 +1,5 @@
+import types
+
 import keras
 import numpy as np
 import problems
@@ -135,3 +137,21 @@ def test_unfamiliar_auroc():
         )
     with pytest.raises(ValueError, match="needs a posterior"):
         metrics.unfamiliar_auroc(trained.model, near, far, score="variance")
+
+
+@pytest.mark.parametrize("metric", [ctk.metrics.SetCoverage, ctk.metrics.IntervalCoverage])
+def test_early_stopping_asks_for_the_mode_of_a_coverage(metric):
+    stopping, made = keras.callbacks.EarlyStopping(f"val_{metric().name}"), metric()
+    stopping.set_model(types.SimpleNamespace(metrics=[made]))
+    with pytest.raises(ValueError, match="mode='max'"):
+        stopping.on_epoch_end(0, {f"val_{made.name}": 0.9})
+
+
+@pytest.mark.parametrize(("units", "activation"), [(2, "softmax"), (1, "sigmoid")])
+def test_the_nll_of_a_plain_model_has_no_floor(units, activation):
+    model = problems.mlp(1, keras.layers.Dense(units, activation, use_bias=False), loss=None)
+    model.set_weights([np.array([[0.0, 40.0][-units:]])])
+    loss = "sparse_categorical_crossentropy" if units > 1 else "binary_crossentropy"
+    model.compile(loss=loss, metrics=[ctk.metrics.NegativeLogLikelihood()])
+    found = model.evaluate(np.ones((2, 1)), np.array([0, 1]), verbose=0, return_dict=True)
+    assert found["nll"] == pytest.approx(20.0)

@@ -189,22 +189,27 @@ class FromDistribution(FromTails, Regression):
         return per_example(IndependentPrediction, each, prediction.mask, self.ignore_class)
 
     def at_most(self, prediction: Prediction, y: Tensor) -> Tensor:
-        return self._tail("cdf", prediction, y, y > tf.cast(prediction.mean, y.dtype))
+        return self._tail("cdf", prediction, y, 1)
 
     def at_least(self, prediction: Prediction, y: Tensor) -> Tensor:
-        below = y < tf.cast(prediction.mean, y.dtype)
-        return self._tail("survival_function", prediction, y - float(self.is_discrete), below)
+        """The survival function leaves out an atom at y, so it is read just below y."""
+        step = 1.0 if self.is_discrete else np.finfo(self.own.dtype).eps * tf.abs(y) + 1e-30
+        return self._tail("survival_function", prediction, y - step, -1)
 
-    def _tail(self, method: str, prediction: Prediction, y: Tensor, full: Tensor) -> Tensor:
-        """Outside its support a distribution may give NaN. The tail is then 1 where `full`."""
+    def _tail(self, method: str, prediction: Prediction, y: Tensor, side: int) -> Tensor:
+        """Averages a tail probability, which is 1 for labels far enough to that `side`."""
         if "cdf" not in self.own.methods:
             raise ValueError(
                 "Intervals, quantiles and their scores need a `cdf` for each label, and the "
                 "distribution of `Custom` has none. Use samples from `predict_distribution`."
             )
-        found = self._average(prediction, functools.partial(self.own.call, method), y)
-        found = tf.reshape(found, tf.shape(y))
-        return tf.where(tf.math.is_nan(found), tf.cast(full, found.dtype), found)
+
+        def tail(f: Tensor, y: Tensor) -> Tensor:
+            """Outside its support, which may depend on f, a distribution can give NaN."""
+            found, beyond = self.own.call(method, f, y), side * (y - self.own.moments(f)[0]) > 0
+            return tf.where(tf.math.is_nan(found), tf.cast(beyond, found.dtype), found)
+
+        return tf.reshape(self._average(prediction, tail, y), tf.shape(y))
 
     def outputs_at(self, prediction: Prediction, points: Tensor) -> tuple[Tensor, Tensor]:
         """Returns f as (Q, n, K) at standard normal points (Q, n or 1, K), and where it is valid.
