@@ -87,6 +87,10 @@ class AveragingCallback(keras.callbacks.Callback):
         self.epochs: list[int] = []
         self.loss = math.nan
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the sampled training inputs and the open dataset. `fit` makes both again."""
+        return vars(self) | {"_inputs": None, "_validation": None}
+
     def on_train_begin(self, logs: Any = None) -> None:
         if self._validation is None:
             reading = expected_inputs(self.model), self._steps, self._batch_size

@@ -43,6 +43,11 @@ class SamplingCallback(LoggingCallback):
         self._reading: dict[str, Any] = {"steps": steps, "batch_size": batch_size}
         self._given: tuple[list[Batch], bool] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the examples that it has sampled, which each `fit` samples again."""
+        sampled = ("_reservoir", "_largest", "_size", "_kept", "_probe", "_prepared", "_rounds")
+        return {name: None if name in sampled else each for name, each in vars(self).items()}
+
     def _prepare(self, batch: Batch) -> None:
         """Tries the model on a few examples, and raises if it cannot be measured."""
         raise NotImplementedError

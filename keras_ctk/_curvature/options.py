@@ -87,7 +87,7 @@ class CurvatureOptions(SolverOptions):
         outputs = sum(math.prod(head.shape) for head in heads)
         likelihoods = [e.sized_for(outputs, structure.flow.multiplications) for e in likelihoods]
         if any(each.domain for each in likelihoods):
-            found = plain_outputs(structure.pure, structure.pure.snapshot(), structure.example)
+            found = plain_outputs(structure.pure, structure.pure.snapshot(), probe.x)
             triples = zip(likelihoods, heads, found, strict=True)
             likelihoods = [e.for_outputs(head.name, f, head.width) for e, head, f in triples]
         monitor.on_progress(0.3)

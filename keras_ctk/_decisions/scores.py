@@ -55,10 +55,17 @@ class Scores(NamedTuple):
     wrong: Array
 
     def to_arrays(self) -> dict[str, Array]:
-        named = {
-            f"{n}.{k}": v for n, head in enumerate(self.heads) for k, v in head._asdict().items()
-        }
-        return named | {name: getattr(self, name) for name in self._fields[1:]}
+        """Returns each kind of score sorted by itself, so that none can be tied to another."""
+        order = np.lexsort([self.wrong, self.confidence])
+        named = {"confidence": self.confidence[order], "wrong": self.wrong[order]}
+        for n, head in enumerate(self.heads):
+            order = np.lexsort([head.by_class, head.classes])
+            head = head._replace(classes=head.classes[order], by_class=head.by_class[order])
+            for name, each in head._asdict().items():
+                if each.ndim == 3:  # A threshold is taken over examples and positions together.
+                    each = np.sort(each.reshape(-1, each.shape[-1]), 0).reshape(each.shape)
+                named[f"{n}.{name}"] = each
+        return named | {"joint": np.sort(self.joint)}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Array]) -> "Scores":

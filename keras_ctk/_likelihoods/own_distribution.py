@@ -48,6 +48,7 @@ class OwnDistribution:
         dtype = "float64" if outputs.dtype == np.float64 else "float32"
         own, rows = cls(make, outputs.ndim, dtype), outputs.reshape(-1, units)
         rows = rows[np.arange(2 * units + 3) % len(rows)]  # No other axis has this length.
+        rows[0] = outputs.reshape(-1, units).mean(0)  # It is saved, so it must be no example's.
         given, made = own._native(rows), own._made(rows)
         if not isinstance(made, tfd.Distribution):
             raise TypeError(

@@ -130,10 +130,10 @@ def check_adapted(layer: keras.Layer, state: Mapping[str, Array]) -> None:
         )
 
 
-def vocabulary(layer: keras.Layer) -> set[Any]:
-    """All that the lookup layers inside know."""
+def vocabularies(layer: keras.Layer) -> list[list[Any]]:
+    """Returns the tokens of each lookup layer inside."""
     lookups = [each for each in _adaptable(layer) if hasattr(each, "get_vocabulary")]
-    return {token for each in lookups for token in np.asarray(each.get_vocabulary()).tolist()}
+    return [np.asarray(each.get_vocabulary()).tolist() for each in lookups]
 
 
 def with_prefix(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -38,6 +38,11 @@ class Fitted:
     kl: Divergence | None = None
     guarantee_ended: bool = field(default=False, kw_only=True)
 
+    def with_aggregate_familiarity(self) -> Self:
+        """Returns the state without the validation features that a file of format 2 held."""
+        known = self.familiarity and self.familiarity.without_examples()
+        return replace(self, familiarity=known, report=replace(self.report, stored_features=0))
+
     @property
     def decisions(self) -> Decisions:
         return Decisions(self.ensemble, self.scores, self.familiarity, self.guarantee_ended)

@@ -57,8 +57,7 @@ def fit_posterior(
         predictor = tune(predictor, recorded, prior, curvature, [e.constant for e in noises])
     posterior = posterior_of(curvature, predictor, max(residual, solution.residual))
     evidence = predictor.covariance.log_evidence(curvature, prior) if prior.zero_mean else None
-    kept = familiarity.stored if familiarity else 0
-    report = replace(posterior.report, tuned=validation is not None, stored_features=kept)
+    report = replace(posterior.report, tuned=validation is not None)
     posterior = replace(posterior, report=report, familiarity=familiarity, log_evidence=evidence)
     return posterior, solution.scales
 

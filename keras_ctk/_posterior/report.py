@@ -48,13 +48,14 @@ class Report(Result):
         converged: Whether `residual` is within `rtol`.
         sampling_error: The relative error that `num_samples` leaves in a standard deviation.
         xla: Whether the Jacobian products were compiled with XLA.
-        stored_inputs: How many training inputs the posterior holds, and `save` writes to its file.
+        stored_inputs: How many training inputs a `"low_rank"` posterior holds for `update`. `save`
+            writes them only with `include_examples=True`.
         num_conformal: How many examples `conformalize` has kept the scores of, or 0.
         noise: For each output that has a σ, whether it is "constant" or "varying" with the input.
         noise_shape: The degrees of freedom of Student's t, or the r of a negative binomial count,
             whose variance is μ + μ²/r. It is None for other likelihoods.
         stored_features: How many validation examples `familiarity` holds the last hidden features
-            of. `save` writes them to its file, and so does `export` if it serves `familiarity`.
+            of. It is 0 unless the posterior was loaded from a file of release 0.2.
         tuned: Whether `fit` had validation data. It is None if a loaded file does not record that.
 
     Example:

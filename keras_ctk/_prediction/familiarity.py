@@ -1,19 +1,17 @@
 """How like the validation data an input is, as a p-value.
 
 Four scores fail on different inputs: the last hidden features' Mahalanobis distance; their angle to
-the nearest validation examples; the uncertainty under a wide posterior that tuning does not touch;
-and that posterior's variance, which may also be too small, as for a faint image. Each becomes a
-p-value among the validation data's own scores. The sum of their logarithms is ranked there again,
-which makes the result uniform.
+the nearest cluster of validation examples; the uncertainty under a wide posterior that tuning does
+not touch; and that posterior's variance, which may also be too small, as for a faint image. Each
+becomes a p-value among the validation data's own scores. Minus the sum of their logarithms, the
+surprise, is ranked there again, which makes the result uniform.
 
-A validation example is scored as if it were new, by leaving it out of its own reference.
+A validation example is scored as if it were new, against a summary that it had no part in.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -26,108 +24,124 @@ from keras_ctk._data.fingerprint import digest, hashes
 from keras_ctk._likelihoods.base import FEWEST_DRAWS, Likelihood, calibration_at
 from keras_ctk._network.last_hidden import mean_over_positions
 from keras_ctk._prediction.ensemble import Ensemble, Results
+from keras_ctk._prediction.feature_summary import FeatureSummary, summarise
 from keras_ctk._prediction.predictor import Predictor
 from keras_ctk._prediction.summaries import Uncalibrated
 
-_MOST_SCORES, _MOST_FEATURES = 8192, 2048
+_MOST_SCORES = 8192
 _LARGEST = 1e9
-_NEIGHBOUR, _RIDGE = 3, 0.01
+_SUMMARY = ("scale", "mean", "covariance", "centres")
 # The same input can round differently in another batch, and a tie must still count as one.
 _ROUNDING = 1e-4
 
 
+@dataclass(frozen=True, eq=False)
 class Reference:
-    """What one posterior keeps of its validation data.
+    """What one posterior keeps of its n validation examples.
 
     Attributes:
-        arrays: "largest", each feature's greatest size, and "features", some examples' over that,
-            which undoes any rescaling; for each head n its untuned "noise n" and
-            the "scales n" on its tuning root; "scores", with a row for each example; and "data",
-            a checksum of those examples.
+        wide: The wide posterior: for each head h, its untuned "noise h" and the "scales h" that
+            multiply its tuning root.
+        summary: The aggregates of the examples' features.
+        scores: (n, scores). Each column is sorted by itself, so that a row is no example's.
+        surprise: (n,), in a random order that is the same for the same examples.
+        data: A checksum of the examples in that order.
+        has_examples: Whether it was read from format 2, and so holds single examples' features.
     """
 
-    def __init__(self, arrays: dict[str, Array]) -> None:
-        self.arrays = arrays
+    wide: Mapping[str, Array]
+    summary: FeatureSummary
+    scores: Array
+    surprise: Array
+    data: int
+    has_examples: bool = False
 
-    @functools.cached_property
-    def _whitening(self) -> tuple[Array, Array]:
-        features = self.arrays["features"].astype(float)
-        centre = features.mean(0)
-        values, vectors = np.linalg.eigh((features - centre).T @ (features - centre))
-        return centre, vectors / np.sqrt(values.clip(0) + _RIDGE * values.mean() + 1e-6)
+    @classmethod
+    def of(
+        cls, wide: Mapping[str, Array], features: Array, uncertainties: Array, keys: Array
+    ) -> "Reference":
+        """Returns the reference for some examples. Equal `keys` mark copies of one input."""
+        distinct, first, copy_of = np.unique(keys, return_index=True, return_inverse=True)
+        # Only someone who has all the examples can repeat these draws.
+        rng = np.random.default_rng(distinct.sum())
+        order = rng.permutation(len(distinct))
+        summary, distances = summarise(features[first[order]])
+        places = np.argsort(order)[copy_of]
+        rows = np.argsort(places, kind="stable")
+        scores = np.c_[distances[places], uncertainties][rows].astype(np.float32)
+        surprise = _surprise(scores, scores, new=False).numpy()
+        return cls(wide, summary, _sorted_and_blurred(scores, rng), surprise, digest(keys[rows]))
 
-    @functools.cached_property
-    def _directions(self) -> Array:
-        return np.asarray(keras.utils.normalize(self.arrays["features"].astype(float)))
+    def without_examples(self) -> "Reference":
+        """Returns itself, or for a reference from format 2 one that is made from its examples."""
+        if not self.has_examples:
+            return self
+        # Each example's row of scores is found by its leave-one-out Mahalanobis distance.
+        features, count = self.summary.centres * self.summary.scale, len(self.summary.centres)
+        squares, share = self.summary.distances(features).numpy()[:, :1], count / (count - 1)
+        left_out = share**2 * squares / np.maximum(1 - share * squares, 1e-12)
+        rows = np.array([np.abs(self.scores[:, 0] - each).argmin() for each in left_out])
+        return self.of(self.wide, features, self.scores[rows, 2:], rows + (self.data << 16))
 
-    def distances(self, features: Tensor, own: Array | None = None) -> Tensor:
-        """(B, 2). `own` is each one's row in "features", for those that have one."""
-        known, (centre, whitening) = self.arrays["features"], self._whitening
-        z = _scaled(features, self.arrays["largest"])
-        squares = tf.reduce_sum(tf.square((z - centre) @ whitening), -1)
-        cosines = tf.matmul(tf.math.l2_normalize(z, -1), self._directions, transpose_b=True)
-        if own is not None:
-            share = len(known) / (len(known) - 1)
-            squares = share**2 * squares / tf.maximum(1 - share * squares, 1e-12)
-            cosines -= 3 * tf.one_hot(own, len(known), dtype=tf.float64)
-        nearest = tf.math.top_k(cosines, min(_NEIGHBOUR, len(known) - 1)).values[:, -1]
-        return tf.stack([squares, tf.maximum(1 - nearest, 1e-6)], -1)
+    def to_arrays(self) -> dict[str, Array]:
+        own = {"scores": self.scores, "data": np.array(self.data), **self.wide}
+        if self.has_examples:
+            return own | {"features": self.summary.centres, "largest": self.summary.scale}
+        summary = {name: getattr(self.summary, name) for name in _SUMMARY}
+        return own | summary | {"surprise": self.surprise}
 
-    @full_float32()
-    def uncertainties(self, likelihoods: Sequence[Likelihood], heads: list[Uncalibrated]) -> Tensor:
-        """Returns two columns for each head, of the uncertainty under the wide posterior."""
-        found = []
-        for n, (likelihood, head) in enumerate(zip(likelihoods, heads, strict=True)):
-            mean = tf.convert_to_tensor(head.mean)
-            root = head.root * tf.cast(self.arrays[f"scales {n}"], head.root.dtype)
-            cheaper = replace(likelihood, draws=FEWEST_DRAWS)
-            each = cheaper.unfamiliarity(mean, root, calibration_at(self.arrays[f"noise {n}"]))
-            found.append(mean_over_positions(each, head.mask))
-        return tf.concat(found, -1)
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Reference":
+        wide = {k: v for k, v in arrays.items() if k.startswith(("noise ", "scales "))}
+        scores, data = arrays["scores"], int(arrays["data"])
+        if "features" not in arrays:
+            summary = FeatureSummary(**{name: arrays[name] for name in _SUMMARY}, neighbour=1)
+            return cls(wide, summary, scores, arrays["surprise"], data)
+        summary = FeatureSummary.of_format_2(arrays["features"], arrays["largest"])
+        return cls(wide, summary, scores, _surprise(scores, scores, new=False).numpy(), data, True)
 
-    def surprise(self, scores: Tensor, new: bool) -> Tensor:
-        """Minus the sum of the scores' log-p-values, in which the heads together count as one."""
-        columns = self.arrays["scores"].T
-        p = [_p(known, scores[:, i], new) for i, known in enumerate(columns)]
-        for i in range(3, len(p), 2):
-            p[i] = tf.minimum(2 * tf.minimum(p[i], _p(-columns[i], -scores[:, i], new)), 1)
-        logs = -tf.math.log(p)
-        return logs[0] + logs[1] + 2 * tf.reduce_mean(logs[2:], 0)
+    def surprise_at(self, likelihoods: Sequence[Likelihood], heads: list[Uncalibrated]) -> Tensor:
+        """Returns the surprise of each example in a batch of new ones."""
+        distances = self.summary.distances(heads[0].features)
+        scores = tf.concat([distances, _uncertainties(self.wide, likelihoods, heads)], -1)
+        # Only an export sees NaN, since it cannot refuse it.
+        is_finite = tf.reduce_all(tf.math.is_finite(scores), -1)
+        return tf.where(is_finite, _surprise(self.scores, scores, new=True), _LARGEST)
 
 
 class Familiarity:
-    """For a posterior, or for the members of a mixture."""
+    """The references of a posterior, or of the members of a mixture.
+
+    Attributes:
+        count: The number of validation examples that the p-values are ranks among.
+        stored: How many single examples' features it holds. That is 0 except from format 2.
+    """
 
     def __init__(self, references: Sequence[Reference]) -> None:
         self.references = references
-        self.count = min(len(each.arrays["scores"]) for each in references)
-        self.stored = sum(len(each.arrays["features"]) for each in references)
-        with tf.init_scope():
-            self._known = [
-                each.surprise(each.arrays["scores"].astype(float), False).numpy()
-                for each in references
-            ]
-        self._aligned = len({int(each.arrays["data"]) for each in references}) == 1
+        self.count = min(len(each.scores) for each in references)
+        self.stored = sum(len(each.summary.centres) for each in references if each.has_examples)
+        self._same_data = len({each.data for each in references}) == 1
+
+    def without_examples(self) -> "Familiarity":
+        return Familiarity([each.without_examples() for each in self.references])
 
     def warn_if_conservative(self) -> None:
-        if not self._aligned:
+        if not self._same_data:
             warn(
-                "The members were fitted with different validation data, so the mixture's "
-                "p-values are valid but too large, and raise fewer alarms. Give them the same."
+                "The members were fitted with different validation data, or by different releases, "
+                "so the mixture's p-values are valid but too large, and raise fewer alarms. Fit "
+                "them with the same data."
             )
 
     def p_values(self, ensemble: Ensemble[Predictor], results: Results[Uncalibrated]) -> Tensor:
-        found = []
-        for reference, member, own in zip(self.references, ensemble.members, results, strict=True):
-            distances = reference.distances(own[0].features)
-            scores = tf.concat([distances, reference.uncertainties(member.likelihoods, own)], -1)
-            # Only an export sees NaN, since it cannot refuse it.
-            sound = tf.reduce_all(tf.math.is_finite(scores), -1)
-            found.append(tf.where(sound, reference.surprise(scores, True), _LARGEST))
-        if self._aligned:
-            return _p(np.sum(self._known, 0), tf.add_n(found), True)
-        # Twice the mean of any p-values is one.
-        each = [_p(known, own, True) for known, own in zip(self._known, found, strict=True)]
+        members = zip(self.references, ensemble.members, results, strict=True)
+        found = [each.surprise_at(member.likelihoods, heads) for each, member, heads in members]
+        known = [each.surprise for each in self.references]
+        if self._same_data:
+            return _p_value(np.sum(known, 0), tf.add_n(found), new=True)
+        # Twice the mean of any p-values is a p-value.
+        each = [_p_value(*pair, new=True) for pair in zip(known, found, strict=True)]
         return tf.minimum(2 * tf.reduce_mean(each, 0), 1)
 
 
@@ -138,42 +152,22 @@ class Collector:
     """
 
     def __init__(self, predictor: Predictor, wide_scales: Callable[[int], Array]) -> None:
-        self._predictor, self._wide_scales, self._arrays = (
-            predictor,
-            wide_scales,
-            dict[str, Array](),
-        )
+        self._predictor, self._wide_scales = predictor, wide_scales
+        self._wide: dict[str, Array] = {}
         self._kept, self._rng = Reservoir(_MOST_SCORES), seeds.generator(0, "familiarity")
 
     def add(self, x: Nest, heads: list[Uncalibrated], counts: Array) -> None:
         """Adds a batch. `counts[i]` is False where example i has no label that counts."""
-        for n, head in enumerate(() if self._arrays else heads):
-            self._arrays[f"scales {n}"] = self._wide_scales(head.root.shape[-1])
-            self._arrays[f"noise {n}"] = self._predictor.calibrations[n].noise.numpy()
-        scores = Reference(self._arrays).uncertainties(self._predictor.likelihoods, heads)
+        for n, head in enumerate(() if self._wide else heads):
+            self._wide[f"scales {n}"] = self._wide_scales(head.root.shape[-1])
+            self._wide[f"noise {n}"] = self._predictor.calibrations[n].noise.numpy()
+        uncertainties = _uncertainties(self._wide, self._predictor.likelihoods, heads).numpy()
         priority = (1 - self._rng.random(len(counts))) * counts
-        found = heads[0].features, scores.numpy(), hashes(x), priority
-        self._kept.offer(Batch(found), priority)
+        self._kept.offer(Batch((heads[0].features, uncertainties, hashes(x))), priority)
 
     def result(self) -> Familiarity | None:
-        features, uncertainties, keys, priority = join(self._kept.batches()).x
-        if len(features) < 2:
-            return None
-        chosen = np.argsort(priority)[-_MOST_FEATURES:]
-        largest = np.abs(features[chosen]).max(0).astype(float) + 1e-30
-        scaled = _scaled(features[chosen], largest).numpy().astype(np.float16)
-        reference = Reference(self._arrays | {"largest": largest, "features": scaled})
-        distances = np.empty((len(features), 2))
-        others = np.setdiff1d(np.arange(len(features)), chosen)
-        for start in range(0, _MOST_SCORES, 512):
-            own = np.arange(len(chosen))[start : start + 512]
-            for rows, places in ((chosen[own], own), (others[start : start + 512], None)):
-                if len(rows):
-                    distances[rows] = reference.distances(features[rows], places)
-        order = np.argsort(keys)  # The members of a mixture then agree on it.
-        reference.arrays["scores"] = np.c_[distances, uncertainties][order].astype(np.float32)
-        reference.arrays["data"] = np.array(digest(keys[order]))
-        return Familiarity([reference])
+        kept = join(self._kept.batches())
+        return Familiarity([Reference.of(self._wide, *kept.x)]) if kept.size > 1 else None
 
 
 def pooled(members: Sequence[Familiarity | None]) -> Familiarity | None:
@@ -182,14 +176,43 @@ def pooled(members: Sequence[Familiarity | None]) -> Familiarity | None:
     return Familiarity([one for each in known for one in each.references]) if whole else None
 
 
-def _scaled(features: Tensor, largest: Array) -> Tensor:
-    """In the range that the reference has, and in steps that float16 holds exactly."""
-    return tf.round(tf.clip_by_value(tf.cast(features, tf.float64) / largest, -1, 1) * 2048) / 2048
+@full_float32()
+def _uncertainties(
+    wide: Mapping[str, Array], likelihoods: Sequence[Likelihood], heads: list[Uncalibrated]
+) -> Tensor:
+    """Returns two columns for each head, of the uncertainty under the wide posterior."""
+    found = []
+    for n, (likelihood, head) in enumerate(zip(likelihoods, heads, strict=True)):
+        mean = tf.convert_to_tensor(head.mean)
+        root = head.root * tf.cast(wide[f"scales {n}"], head.root.dtype)
+        cheaper = replace(likelihood, draws=FEWEST_DRAWS)
+        each = cheaper.unfamiliarity(mean, root, calibration_at(wide[f"noise {n}"]))
+        found.append(mean_over_positions(each, head.mask))
+    return tf.concat(found, -1)
 
 
-def _p(known: Array, scores: Tensor, new: bool) -> Tensor:
-    """The share of the known scores, and of a `new` one, that are at least as large as each."""
+def _surprise(known: Array, scores: Tensor, new: bool) -> Tensor:
+    """Returns minus the sum of the scores' log-p-values, in which all heads count as one."""
+    scores = tf.cast(scores, tf.float64)
+    p = [_p_value(column, scores[:, i], new) for i, column in enumerate(known.T)]
+    for i in range(3, len(p), 2):  # A variance is unusual in either direction.
+        p[i] = tf.minimum(2 * tf.minimum(p[i], _p_value(-known[:, i], -scores[:, i], new)), 1)
+    logs = -tf.math.log(p)
+    return logs[0] + logs[1] + 2 * tf.reduce_mean(logs[2:], 0)
+
+
+def _p_value(known: Array, scores: Tensor, new: bool) -> Tensor:
+    """Returns the share of the known scores that are at least as large. A `new` one counts too."""
     ordered = np.sort(known).astype(float)
     below = tf.searchsorted(ordered, scores - _ROUNDING * tf.abs(scores))
-    # A graph would multiply by the reciprocal, and 10/200 could then fall on either side of 0.05.
-    return tf.gather(np.arange(len(known) + 2) / (len(known) + 1), len(known) + int(new) - below)
+    return tf.cast(len(known) + int(new) - below, tf.float64) / (len(known) + 1)
+
+
+def _sorted_and_blurred(scores: Array, rng: np.random.Generator) -> Array:
+    """Sorts each column, and moves each score a random part of the way to the next.
+
+    That changes no rank by more than 1. An exact score would show that an example was used.
+    """
+    ordered = np.sort(scores, 0)
+    gaps = np.diff(ordered, axis=0)
+    return np.asarray(ordered + np.r_[gaps, gaps[-1:]] * rng.random(ordered.shape, np.float32))

@@ -1,6 +1,7 @@
 """What every saved object shares: a format version, a header of JSON, and groups of arrays."""
 
 import contextlib
+import contextvars
 import json
 import math
 import os
@@ -16,6 +17,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_ctk._base import arguments
 from keras_ctk._base.types import Array
 
 serializable = keras.saving.register_keras_serializable("keras_ctk")
@@ -25,6 +27,19 @@ STAMP = {"keras_ctk_format": VERSION}
 _HEADER, _HEADER_CHECKSUM = "keras_ctk", "keras_ctk_crc"
 _MOST_HEADER_BYTES, _DEEPEST = 2**24, 64
 _DAMAGED = "The file is truncated or damaged: {}. Load another copy of it."
+
+
+INCLUDE_EXAMPLES = contextvars.ContextVar("include_examples", default=False)
+"""Whether the file being written may hold examples. Keras passes no option to what it saves."""
+
+
+@contextlib.contextmanager
+def including_examples(include: bool) -> Iterator[None]:
+    token = INCLUDE_EXAMPLES.set(arguments.one_of("include_examples", include, (False, True)))
+    try:
+        yield
+    finally:
+        INCLUDE_EXAMPLES.reset(token)
 
 
 def unstamped(config: Mapping[str, Any]) -> dict[str, Any]:

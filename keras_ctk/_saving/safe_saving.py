@@ -14,7 +14,13 @@ from keras_ctk._saving import file_format
 
 class SafeSaving(keras.Model):
     def save(
-        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+        self,
+        filepath: Any,
+        overwrite: bool = True,
+        zipped: Any = None,
+        *,
+        include_examples: bool = False,
+        **kwargs: Any,
     ) -> None:
         """Write a `.keras` file for `keras.saving.load_model`."""
         if str(filepath).endswith((".h5", ".hdf5")):
@@ -22,11 +28,30 @@ class SafeSaving(keras.Model):
                 f"The legacy HDF5 format cannot hold all of a {type(self).__name__}. Save to a "
                 "path that ends in `.keras`."
             )
-        self._write(super().save, filepath, overwrite, zipped=zipped, **kwargs)
+        with file_format.including_examples(include_examples):
+            self._write(super().save, filepath, overwrite, zipped=zipped, **kwargs)
 
-    def save_weights(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
-        """Write a `.weights.h5` file for `load_weights`, with all the state and no architecture."""
-        self._write(super().save_weights, filepath, overwrite, **kwargs)
+    def save_weights(
+        self,
+        filepath: Any,
+        overwrite: bool = True,
+        *,
+        include_examples: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Writes all the state, without the architecture, to a file for `load_weights`.
+
+        Args:
+            filepath: A path that ends in `.weights.h5`.
+            overwrite: Whether to replace a file that exists.
+            include_examples: Whether the file may hold training inputs, as for `save`.
+            **kwargs: As for `keras.Model.save_weights`.
+
+        Raises:
+            FileExistsError: If the file exists and `overwrite` is False.
+        """
+        with file_format.including_examples(include_examples):
+            self._write(super().save_weights, filepath, overwrite, **kwargs)
 
     def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
         """Take the state from a `.weights.h5` or `.keras` file."""

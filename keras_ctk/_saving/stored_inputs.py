@@ -1,6 +1,7 @@
 """Nests of inputs as named arrays, and made-up inputs to store in place of real ones."""
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ _COUNT = 4
 
 
 def encode(nest: Nest, name: str, arrays: dict[str, Array]) -> Any:
-    """Put the leaves into `arrays`, and return the structure as JSON."""
+    """Puts the leaves into `arrays`, and returns the structure as JSON."""
     if isinstance(nest, Mapping):
         parts = enumerate(nest.items())
         return {"dict": [[key, encode(part, f"{name}.{n}", arrays)] for n, (key, part) in parts]}
@@ -40,29 +41,37 @@ def decode(structure: Any, arrays: Mapping[str, Array]) -> Nest:
     return np.array(strings, object).reshape(content[1])
 
 
-def made_up(x: Nest, by_feature: bool, known: Collection[Any] = ()) -> Nest:
-    """Random inputs like `x`, within its range: of each whole array, or of each feature.
+def made_up(x: Nest, vocabularies: Sequence[Sequence[Any]]) -> Iterator[Nest]:
+    """Yields random inputs like `x`, in ever more of the ways that a model may insist on.
 
-    A feature that has a value among the `known` tokens takes the least such one.
+    They are within the range of each whole array, then within that of each feature, then also
+    tokens of the `vocabularies`, and last of all ones.
     """
-    rng = np.random.default_rng(0)
+    for by_feature in (False, True):
+        made = tf.nest.map_structure(functools.partial(_within_range, by_feature), x)
+        yield made
+    yield tf.nest.map_structure(functools.partial(_with_tokens, vocabularies), made, x)
+    yield tf.nest.map_structure(lambda e: np.full_like(e, b"1" if e.dtype == object else 1), made)
 
-    def like(leaf: Array) -> Array:
-        shape = (_COUNT, *leaf.shape[1:])
+
+def _within_range(by_feature: bool, leaf: Array) -> Array:
+    """Draws between the means of the lower and upper halves, since an extreme is one example's."""
+    shape = (_COUNT, *leaf.shape[1:])
+    if leaf.dtype.kind == "O":
+        return np.full(shape, b"the", object)
+    ordered = np.sort(leaf.astype(float), 0 if by_feature and len(leaf) >= _COUNT else None)
+    half = max(len(ordered) // 2, 2)
+    drawn = np.random.default_rng(0).uniform(ordered[:half].mean(0), ordered[-half:].mean(0), shape)
+    return (drawn.round() if np.all(leaf % 1 == 0) else drawn).astype(leaf.dtype)
+
+
+def _with_tokens(vocabularies: Sequence[Sequence[Any]], made: Array, leaf: Array) -> Array:
+    """Gives each feature a token that is in every vocabulary which has all of its values."""
+    made, sets = made.copy(), list(map(set, vocabularies))
+    for place in np.ndindex(*leaf.shape[1:]) if sets else ():
+        values = set(leaf[:, *place].tolist())
         if leaf.dtype.kind == "O":
-            return np.full(shape, b"the", object)
-        axis = 0 if by_feature else None
-        drawn = rng.uniform(leaf.min(axis), leaf.max(axis), shape)
-        return (drawn.round() if np.all(leaf % 1 == 0) else drawn).astype(leaf.dtype)
-
-    def with_tokens(leaf: Array) -> Array:
-        made = like(leaf)
-        for place in np.ndindex(*leaf.shape[1:]) if known else ():
-            values = leaf[:, *place].tolist()
-            texts = (tf.compat.as_bytes(v).decode(errors="replace") for v in values)
-            tokens = [v for v in (texts if leaf.dtype.kind == "O" else values) if v in known]
-            if tokens:
-                made[:, *place] = min(tokens)
-        return made
-
-    return tf.nest.map_structure(with_tokens, x)
+            values = {tf.compat.as_bytes(each).decode(errors="replace") for each in values}
+        if fitting := [each for each in sets if values <= each]:
+            made[:, *place] = max(set.intersection(*fitting))
+    return made

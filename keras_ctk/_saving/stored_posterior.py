@@ -1,6 +1,7 @@
 """A fitted posterior as JSON and groups of named arrays, and back. `docs/saving.md` lists them."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -8,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
-from keras_ctk._base.warnings import warn
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.seen import Seen
 from keras_ctk._decisions.scores import Scores
@@ -19,7 +19,7 @@ from keras_ctk._labelling import for_each_head
 from keras_ctk._likelihoods import likelihood_from_config
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._network.call import PureModel
-from keras_ctk._network.copying import vocabulary
+from keras_ctk._network.copying import vocabularies
 from keras_ctk._network.model_structure import plain_outputs, same_outputs
 from keras_ctk._network.network import Reading
 from keras_ctk._posterior.covariance import Groups
@@ -33,39 +33,45 @@ from keras_ctk._posterior.report import PER_OUTPUT, report_of
 from keras_ctk._prediction.ensemble import Ensemble
 from keras_ctk._prediction.familiarity import Familiarity, Reference
 from keras_ctk._saving import stored_inputs
-from keras_ctk._saving.file_format import numbered
+from keras_ctk._saving.file_format import INCLUDE_EXAMPLES, numbered
 
 _PLATFORM = [tf.__version__, keras.__version__]
 
 
 def snapshot_weights(linear: Linearisation) -> list[Array]:
-    """The values that `fit` saw, in the order of `model.weights`."""
+    """Returns the values that `fit` saw, in the order of `model.weights`."""
     values = dict(zip(map(id, linear.structure.pure.variables), linear.point.values, strict=True))
     if not set(map(id, linear.model.weights)) <= set(values):
         raise RuntimeError("The model has gained weights since `fit`. Call `fit` again.")
     return [values[id(weight)].numpy() for weight in linear.model.weights]
 
 
-def reference_inputs(linear: Linearisation) -> tuple[Nest, list[Array]]:
-    """Made-up inputs with the model's outputs, by which to recognise the function."""
-    for by_feature, known in ((False, ()), (True, ()), (True, vocabulary(linear.model))):
-        x = stored_inputs.made_up(linear.signature.probe, by_feature, known)
+def reference_inputs(linear: Linearisation, may_be_real: bool) -> tuple[Nest, list[Array]]:
+    """Returns made-up inputs with the model's outputs, by which to recognise the function."""
+    probe, pure, values = linear.signature.probe, linear.structure.pure, linear.point.values
+    for x in stored_inputs.made_up(probe, vocabularies(linear.model)):
         with contextlib.suppress(ValueError):
-            outputs = plain_outputs(linear.structure.pure, linear.point.values, x)
+            outputs = plain_outputs(pure, values, x)
             if all(np.isfinite(output).all() for output in outputs):
                 return x, outputs
-    warn(
-        "The model takes no made-up inputs, so the file holds one training input in their place. "
-        "To keep it out of what you share, use `export`."
-    )
-    x = tf.nest.map_structure(lambda leaf: leaf[:1], linear.signature.probe)
-    return x, plain_outputs(linear.structure.pure, linear.point.values, x)
+    if not may_be_real:
+        raise ValueError(
+            "Loading needs an input that the model takes, and it takes no made-up one. Call "
+            "`save(path, include_examples=True)` to store a training input, or `export`, which "
+            "needs none."
+        )
+    x = tf.nest.map_structure(lambda leaf: leaf[:1], probe)
+    return x, plain_outputs(pure, values, x)
 
 
 def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
     predictor, linear = posterior.predictor, posterior.predictor.linear
     linear.signature.check_unchanged()
-    x, outputs = reference_inputs(linear)
+    x, outputs = reference_inputs(linear, INCLUDE_EXAMPLES.get())
+    rows = [[each.x, each.extra] for each in rebatch(predictor.covariance.rows, 2**31)]
+    if not INCLUDE_EXAMPLES.get():
+        posterior, rows = posterior.with_aggregate_familiarity(), []
+        posterior = replace(posterior, report=replace(posterior.report, stored_inputs=0))
     groups: Groups = {
         **predictor.covariance.to_arrays(),
         "calibration": {
@@ -80,10 +86,9 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         "conformal": {} if posterior.scores is None else posterior.scores.to_arrays(),
     }
     if posterior.familiarity:
-        groups["familiarity"] = posterior.familiarity.references[0].arrays
+        groups["familiarity"] = posterior.familiarity.references[0].to_arrays()
     if predictor.mean is not None:
         groups["posterior"]["mean"] = predictor.mean
-    rows = [[each.x, each.extra] for each in rebatch(predictor.covariance.rows, 2**31)]
     places = {id(weight): n for n, weight in enumerate(linear.model.weights)}
     facts = {
         "report": {k: v for k, v in vars(posterior.report).items() if k not in PER_OUTPUT},
@@ -111,7 +116,7 @@ def from_arrays(
     options: PosteriorOptions,
     space: Space,
 ) -> Posterior:
-    """The posterior around the stored weights. The model's own stay as they are."""
+    """Returns the posterior around the stored weights. The model's own stay as they are."""
     pure, x = PureModel(model), stored_inputs.decode(facts["witness"], groups["inputs"])
     values = _values(pure, numbered(groups["weights"]))
     if not same_outputs(numbered(groups["witness"]), plain_outputs(pure, values, x), 1e-2):
@@ -160,7 +165,7 @@ def from_arrays(
     kl = facts["kl"] and Divergence(*facts["kl"])
     seen = Seen.from_arrays(groups["seen"])
     scores = Scores.from_arrays(groups["conformal"]) if groups["conformal"] else None
-    known = Familiarity([Reference(groups["familiarity"])]) if groups["familiarity"] else None
+    known = Familiarity([Reference.from_arrays(kept)]) if (kept := groups["familiarity"]) else None
     report = report_of(predictor, **report)
     columns = facts.get("columns", ())
     return Posterior(

@@ -356,7 +356,9 @@ class Deciding(Predicting):
             (None, 1)
         """
         served = Served.of(coverage, risk, options)
-        return PosteriorLayer(self._frozen(), served=dataclasses.asdict(served), name=name)
+        frozen = self._frozen()
+        frozen._state.fitted = frozen._fitted().with_aggregate_familiarity()
+        return PosteriorLayer(frozen, served=dataclasses.asdict(served), name=name)
 
     def export(
         self,
@@ -401,7 +403,8 @@ class Deciding(Predicting):
             ['aleatoric', 'epistemic', 'lower', 'mean', 'stddev', 'total', 'upper']
         """
         arguments.one_of("format", format, ("tf_saved_model",))
-        decisions, served = self._fitted().decisions, Served.of(coverage, risk, options)
+        decisions = self._fitted().with_aggregate_familiarity().decisions
+        served = Served.of(coverage, risk, options)
         export(decisions, served, filepath, verbose is not False, input_signature, jit_compile)
 
     def _frozen(self) -> Self:

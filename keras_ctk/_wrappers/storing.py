@@ -86,28 +86,38 @@ class StoredWrapper(Deciding):
         return frozen
 
     def save(
-        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+        self,
+        filepath: Any,
+        overwrite: bool = True,
+        zipped: Any = None,
+        *,
+        include_examples: bool = False,
+        **kwargs: Any,
     ) -> None:
         """Writes the network and the posterior to a file for `keras.saving.load_model`.
 
-        If it fails, any earlier file of that name stays as it was.
+        By default the file holds no example's input, features, output or hash. If saving fails,
+        any earlier file of that name stays as it was.
 
         Args:
             filepath: A path that ends in `.keras`.
             overwrite: Whether to replace a file that exists.
             zipped: As for `keras.Model.save`.
+            include_examples: Whether the file may hold training inputs. A `"low_rank"` posterior
+                needs them for an `update` after loading.
             **kwargs: As for `keras.Model.save`.
 
         Raises:
             FileExistsError: If the file exists and `overwrite` is False.
-            ValueError: If the path asks for the legacy HDF5 format.
+            ValueError: If the path asks for the legacy HDF5 format, or if the model accepts no
+                made-up input and `include_examples` is False.
 
         Example:
             >>> bayes.save("bayes.keras")
             >>> keras.saving.load_model("bayes.keras").report == bayes.report
             True
         """
-        super().save(filepath, overwrite, zipped, **kwargs)
+        super().save(filepath, overwrite, zipped, include_examples=include_examples, **kwargs)
         self._warn_if_not_loadable()
 
     def _warn_if_not_loadable(self) -> None:
@@ -194,7 +204,7 @@ class StoredWrapper(Deciding):
     def _cannot_be_rebuilt(self) -> str:
         if (fitted := self._fitted_or_none()) is None:
             return ""
-        x, outputs = stored_posterior.reference_inputs(fitted.predictor.linear)
+        x, outputs = stored_posterior.reference_inputs(fitted.predictor.linear, may_be_real=True)
         try:
             copy = copying.copy_of(self._setup.model, snapshot_weights(fitted.predictor.linear), x)
             pure = PureModel(copy)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_ctk as ctk
-from keras_ctk._prediction import familiarity
+from keras_ctk._prediction import familiarity, feature_summary
 from keras_ctk._prediction.summaries import KeepMoments
 
 pytestmark = [
@@ -48,7 +48,7 @@ def test_uniform_on_fresh_data_and_small_on_shifted_data(kind, method):
     assert np.mean(p < 0.05) == pytest.approx(0.05, abs=3 * np.sqrt(2 * 0.05 / 3000))
     assert np.median(bayes.familiarity(fresh[:200] + 4)) < 0.02
     assert p.min() >= 1 / 3001
-    assert bayes.report.stored_features == 2048
+    assert bayes.report.stored_features == 0
     batches = tf.data.Dataset.from_tensor_slices(fresh[:99]).batch(7)
     np.testing.assert_allclose(bayes.familiarity(batches), p[:99], atol=2e-3)
 
@@ -113,11 +113,12 @@ def test_saved_exported_and_as_a_layer(tmp_path):
 
 def test_memory_is_bounded_and_weightless_examples_are_left_out(monkeypatch):
     monkeypatch.setattr(familiarity, "_MOST_SCORES", 600)
-    monkeypatch.setattr(familiarity, "_MOST_FEATURES", 100)
+    monkeypatch.setattr(feature_summary, "_MAX_EXAMPLES", 100)
     x, y = DATA["regression"](4000, seed=1)
     x[::2] += 9
     bayes = fitted("regression", (x, y, np.arange(4000) % 2))
-    assert (bayes._fitted().familiarity.count, bayes.report.stored_features) == (600, 100)
+    [reference] = bayes._fitted().familiarity.references
+    assert (len(reference.scores), len(reference.summary.centres)) == (600, 10)
     assert bayes.familiarity(x[:20:2]).max() < 0.05
 
 
@@ -131,3 +132,18 @@ def test_without_validation_data_it_says_what_to_pass(tmp_path):
             each.familiarity(x)
         with pytest.raises(RuntimeError, match="validation_data="):
             each.export(tmp_path, familiarity=True)
+
+
+def test_copies_of_an_example_and_a_unit_of_its_own_do_not_expose_it():
+    rng = np.random.default_rng(0)
+    features, copies = rng.normal(size=(200, 30)), np.repeat(np.arange(200), 12)
+    features[:, 0] = np.arange(200) == 7
+    scores = rng.random((200, 2))
+    reference = familiarity.Reference.of({}, features[copies], scores[copies], copies)
+    summary = reference.summary
+    directions = keras.utils.normalize(np.clip(features / summary.scale, -1, 1))
+    assert len(summary.centres) == 20
+    assert np.max(keras.utils.normalize(summary.centres) @ directions.T) < 0.9
+    np.testing.assert_allclose(summary.covariance[0, 1:], 0, atol=1e-6)
+    blurred = familiarity.Reference.of({}, features, scores, np.arange(200)).scores
+    assert not np.isin(scores.astype("float32"), blurred).any()

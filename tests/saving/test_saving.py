@@ -63,11 +63,21 @@ def test_files_of_every_format_open(path):
 
 
 def test_a_pickled_posterior_goes_on_as_the_original_does():
-    bayes = saved_cases.low_rank()
+    bayes = saved_cases.exact()
     copy = pickle.loads(pickle.dumps(bayes))
     assert str(copy.report) == str(bayes.report)
     for each in (bayes, copy):
-        each.update(X[:4], LABELS[:4], verbose=0)
+        each.update(X[:4] + 1, Y[:4], verbose=0)
+    np.testing.assert_allclose(answers("", copy), answers("", bayes), 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_low_rank_saved_with_its_examples_goes_on_as_the_original_does(tmp_path):
+    bayes = saved_cases.low_rank()
+    bayes.save(tmp_path / "a.keras", include_examples=True)
+    copy = keras.saving.load_model(tmp_path / "a.keras")
+    for each in (bayes, copy):
+        each.update(X[:4] + 1, LABELS[:4], verbose=0)
     np.testing.assert_allclose(answers("", copy), answers("", bayes), 1e-4)
 
 

@@ -22,7 +22,7 @@ METHODS: dict[str, type[Covariance]] = {
 }
 
 # Seconds at the nominal rates, with tuning and the first predictions.
-_CHEAP, _HALF_A_MINUTE, _HOURS = 20, 30, 5000
+_CHEAP, _HALF_A_MINUTE = 20, 30
 _PREDICTIONS = 1000
 
 
@@ -59,6 +59,4 @@ def choose_method(
     blind = estimates_scales(curvature, prior) and not validation and 2 * linear.size > labels
     if not (blind or own_prior):
         return Kronecker.name
-    if min(exact, rto) > _HOURS:
-        return Sketched.name
     return Exact.name if exact < rto else RTO.name

@@ -36,6 +36,12 @@ class Sketched(Sampled):
         return replace(solution, residual=residual)
 
     def updated(self, curvature: Curvature) -> tuple[Solution, Operator]:
+        if not self.rows:
+            raise ValueError(
+                'A "low_rank" posterior needs some of its training inputs for `update`, and files '
+                "and pickles leave those out. Save it with `include_examples=True`, or call `fit` "
+                'on all the data. The methods "exact" and "kronecker" need no inputs.'
+            )
         scale, noise = self.prior_scale, curvature.settings.noise
         rows = scaled_rows(self.rows, 1 / scale)
         sketch = Sketch(curvature, noise, scale, rows)

@@ -44,10 +44,15 @@ def fit_varying(features: Array, residuals: Array, weight: Array) -> Varying:
     varies = deviations > _LEAST_VARIATION * np.abs(features).max(0)
     scales = varies / np.where(varies, deviations, 1)
     slopes = _regression(centred * scales, _relative_squares(residuals, share), weight)
-    ends = np.stack([features.min(0), features.max(0)])
+    # An extreme is one example's value, so both ranges are rounded: the features' one outwards,
+    # to a quarter of a deviation, and that of σ inwards, to 5%.
+    quarters = 4 * centred * scales
+    steps = np.stack([np.floor(quarters.min(0)), np.ceil(quarters.max(0))])
+    ends = share @ features + deviations * varies * steps / 4
     coefficients = scales[:, None] * slopes / 2
     logs = (features - ends[0]) @ coefficients
-    least, most = logs.min(0), logs.max(0)
+    least, most = np.sort([np.ceil(20 * logs.min(0)), np.floor(20 * logs.max(0))], 0) / 20
+    logs = logs.clip(least, most)
     offset = -most - np.log(share @ np.exp(2 * (logs - most))) / 2
     return Varying(*map(tf.constant, (ends, coefficients, np.stack([least, most]), offset)))
 
