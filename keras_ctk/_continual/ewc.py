@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._base.warnings import warn
+from keras_ctk._continual.lora import UnmergedLora
 from keras_ctk._continual.memory import Memory
 from keras_ctk._curvature.fisher import fisher_with_context
 from keras_ctk._data.fingerprint import digest
@@ -22,29 +23,42 @@ from keras_ctk._saving.stored_loss import restore_loss, stored_loss
 
 @serializable
 class EWC(SafeSaving):
-    """Trains a model with the Laplace posterior of earlier tasks as its prior.
+    """Trains a model on a new task without forgetting the earlier ones.
 
-    This is Elastic Weight Consolidation (Kirkpatrick et al., 2017). Each task that `consolidate`
-    has ended adds (strength/2)·Σ Fᵢ(θᵢ − θ*ᵢ)² to the training loss, where F is the Fisher
-    diagonal and θ* the weights at that time. `fit` trains `model` itself, and logs "ewc_penalty".
+    This is Elastic Weight Consolidation (Kirkpatrick et al., 2017), by default in its online form
+    (Schwarz et al., 2018). Once `consolidate` has ended a task, the training loss gets the penalty
+    (strength/2)·Σ Fᵢ(θᵢ − θ*ᵢ)², where F is the Fisher diagonal and θ* are the weights at that
+    time. `fit` trains `model` itself, and logs `"ewc_penalty"`.
 
     Args:
         model: A built Keras model.
         strength: The penalty's factor. The number of examples in a task is the Bayesian value;
             choose it on validation data.
-        decay: For online EWC: one penalty around the latest weights, whose F is multiplied by this
-            before each new task's is added. From 0 to 1.
+        decay: A number from 0 to 1 gives online EWC: one penalty around the latest weights, whose
+            F is multiplied by `decay` before each new task's is added. None keeps a penalty for
+            each task, around that task's weights. After one task the two are the same.
         damping: α, to add the scale-free prior 1/(N(αθ*ᵢ)²) to F, once over all tasks.
         freeze_statistics: Whether batch normalisation that a task has been consolidated on stays
             in inference mode. Its moving statistics would otherwise forget, whatever the penalty.
+        name: The name of this Keras model.
 
-    >>> import keras, numpy as np, keras_ctk as ctk
-    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
-    >>> ewc = ctk.EWC(model, strength=10.0)
-    >>> ewc.consolidate(np.ones((4, 1)), likelihood="gaussian")
-    >>> model.set_weights([model.get_weights()[0] + 2])
-    >>> round(float(ewc.penalty()), 3)
-    20.0
+    Attributes:
+        model: The model that is trained.
+
+    Raises:
+        TypeError: If `model` is not a Keras model.
+        ValueError: If `model` is not built, or an argument is out of range.
+
+    Example:
+        >>> import keras, numpy as np, keras_ctk as ctk
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+        >>> model.set_weights([np.zeros((1, 1))])
+        >>> ewc, x = ctk.EWC(model, strength=2.0), np.ones((4, 1))
+        >>> ewc.compile(keras.optimizers.SGD(0.25), "mse")
+        >>> ewc.consolidate(x, jit_compile=False)  # The first task wanted a weight of 0.
+        >>> history = ewc.fit(x, x, epochs=2, verbose=0)  # The second wants 1.
+        >>> model.get_weights()[0].item(), float(ewc.penalty())
+        (0.5, 0.25)
     """
 
     def __init__(
@@ -52,7 +66,7 @@ class EWC(SafeSaving):
         model: keras.Model,
         *,
         strength: float,
-        decay: float | None = None,
+        decay: float | None = 0.9,
         damping: float | None = None,
         freeze_statistics: bool = True,
         name: str | None = None,
@@ -71,28 +85,46 @@ class EWC(SafeSaving):
         super().__init__(name=name, autocast=False)
         self.model, self._settings = model, settings
         self._memory = Memory(model, damping is not None)
+        # Keras's saver visits attributes in alphabetical order, so this is loaded after `model`.
+        # It is set in this way so that it does not become a sublayer.
+        object.__setattr__(self, "unmerged_lora", UnmergedLora(model))
         self._name_outputs()
         self.built = True
 
     @property
     def num_tasks(self) -> int:
-        """How many have been consolidated."""
+        """The number of tasks that have been consolidated."""
         return self._memory.tasks
 
     def penalty(self) -> Tensor:
-        """The penalty at the present weights, differentiable in them.
+        """Computes the penalty at the present weights.
 
-        A model with its own `train_step`, or a loop of your own, adds this to its loss.
+        A model with its own `train_step`, or a training loop of your own, adds this to its loss.
+
+        Returns:
+            A scalar tensor that is differentiable in the weights. It is 0 before the first task.
+
+        Raises:
+            ValueError: If LoRA was enabled on a layer after its last `consolidate`.
         """
+        self._memory.check_adapters(self.model)
         terms = [each.anchor(each.variable.value) for each in self._memory.penalised()]
         total = sum(tf.cast(term, keras.config.floatx()) for term in terms)
         return self._settings["strength"] / 2 * total
 
     def consolidate(self, x: Any, y: Any = None, **options: Any) -> None:
-        """End a task, whose training data this is. A few thousand examples usually do.
+        """Ends a task, and adds it to the penalty. If this fails, the penalty stays as it was.
 
-        It takes the arguments of `fisher_diagonal`, and reads the likelihood from the compiled
-        loss. If it fails, the penalty stays as it was.
+        Args:
+            x: The task's training inputs, in any form that `fit` takes. A few thousand examples
+                are usually enough.
+            y: Their labels. Only `kind="empirical"` needs them.
+            **options: The keyword arguments of `fisher_diagonal`, apart from `space`. By default
+                the likelihood is read from the compiled loss.
+
+        Raises:
+            TypeError: If `space` is given.
+            ValueError: If the data is empty or holds NaN, or labels are needed and missing.
         """
         if "space" in options:
             raise TypeError("`consolidate` takes no `space`: the penalty is over the weights.")
@@ -120,22 +152,50 @@ class EWC(SafeSaving):
             )
 
     def transfer(self, model: keras.Model) -> "EWC":
-        """A new `EWC`, to be compiled, for a model with the same body and other heads.
+        """Carries the penalty over to a model with the same body and other heads.
 
         Variables that the two models share keep their penalty. So do those of the body that have
         the same name, as after rebuilding it, and those of a head that have the same name and
         values. A new head has none.
+
+        Args:
+            model: The new, built model.
+
+        Returns:
+            A new `EWC` with the same settings, which still has to be compiled.
+
+        Raises:
+            ValueError: If a variable of the body has changed its shape, or none is left.
         """
         new = type(self)(model, **self._settings)
         new._memory = self._memory.moved_to(model)
         return new
 
     def call(self, inputs: Nest, training: bool | None = None) -> Nest:
+        """Calls the model.
+
+        Args:
+            inputs: The model's inputs.
+            training: Whether to run in training mode.
+
+        Returns:
+            The model's outputs.
+        """
         frozen = training and self._settings["freeze_statistics"]
         with in_inference(self._memory.normalisers(self.model) if frozen else ()):
             return self.model(inputs, training=training)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Configures training, as `keras.Model.compile` does.
+
+        Args:
+            *args: The arguments of `keras.Model.compile`.
+            **kwargs: Its keyword arguments.
+
+        Raises:
+            ValueError: If the model has its own `train_step` or `compute_loss`. Add `penalty()`
+                to the loss there instead.
+        """
         if self._trains_itself():
             raise ValueError(
                 "The model has its own `train_step` or `compute_loss`, which a wrapper would skip. "
@@ -143,6 +203,22 @@ class EWC(SafeSaving):
             )
         self._follow_model()
         super().compile(*args, **kwargs)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Trains the model on the compiled loss plus the penalty.
+
+        Args:
+            *args: The arguments of `keras.Model.fit`.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The `History`. Its `"loss"` includes `"ewc_penalty"`, and its `"val_loss"` does not.
+        """
+        try:
+            return super().fit(*args, **kwargs)
+        finally:
+            # Keras would start every later task at the epoch where `BackupAndRestore` resumed.
+            self._initial_epoch = None
 
     def compute_loss(
         self,
@@ -173,7 +249,12 @@ class EWC(SafeSaving):
         return cls(model, **config)
 
     def export(self, *args: Any, **kwargs: Any) -> None:
-        """Export the model itself."""
+        """Exports the model itself, without the penalty.
+
+        Args:
+            *args: The arguments of `keras.Model.export`.
+            **kwargs: Its keyword arguments.
+        """
         self.model.export(*args, **kwargs)
 
     def get_build_config(self) -> None:
@@ -194,10 +275,24 @@ class EWC(SafeSaving):
         facts, arrays = file_format.read(store, "EWC")
         self._memory.load(self.model, facts, arrays["anchor"])
         self._memory.weights_crc = facts.get("weights_crc")
+        if self._memory.has_several_centres():
+            self._settings["decay"] = None
         self._retrace()
 
     def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
-        """Take the model's weights and the penalty from a file, or on an error keep both."""
+        """Loads the model's weights and the penalty. On an error, both stay as they were.
+
+        If the file holds a separate penalty for each of several tasks, `decay` becomes None.
+
+        Args:
+            filepath: A `.weights.h5` or `.keras` file that was saved from an `EWC`.
+            skip_mismatch: Must be False, since the penalty belongs to all of the weights.
+            **kwargs: Further arguments of `keras.Model.load_weights`.
+
+        Raises:
+            ValueError: If the file is damaged, or is from a model of other shapes or from an
+                `EWC` with another `damping`.
+        """
         self._follow_model()
         variables = (
             [*self.model.variables, *getattr(self.optimizer, "variables", ())]
@@ -205,9 +300,12 @@ class EWC(SafeSaving):
             else self.model.variables
         )
         before, memory = [each.numpy() for each in variables], self._memory.stored(self.model)
+        decay = self._settings["decay"]
         try:
-            super().load_weights(filepath, skip_mismatch, **kwargs)
-            if self._memory.weights_crc not in (None, digest(self.model.get_weights())):
+            with copying.without_optimizers(self.model):  # The file has only this one's optimizer.
+                super().load_weights(filepath, skip_mismatch, **kwargs)
+            intact = self._memory.weights_crc in (None, digest(self.model.get_weights()))
+            if not intact and not self.unmerged_lora.was_merged:
                 raise ValueError(
                     f"The model's weights in {filepath} are damaged. Load another copy."
                 )
@@ -215,6 +313,7 @@ class EWC(SafeSaving):
             for variable, value in zip(variables, before, strict=True):
                 variable.assign(value)
             self._memory.load(self.model, *memory)
+            self._settings["decay"] = decay
             raise
 
     def _while_saving(self) -> Any:
@@ -225,7 +324,7 @@ class EWC(SafeSaving):
         return any(getattr(type(self.model), n) is not getattr(keras.Model, n) for n in names)
 
     def _follow_model(self) -> None:
-        """A `Sequential` model's head may have been replaced in place."""
+        """Updates the memory if a `Sequential` model's head has been replaced in place."""
         if not set(self._memory.entries) <= set(map(id, self.model.weights)):
             self._memory = self._memory.moved_to(self.model)
             self._name_outputs()
@@ -235,4 +334,7 @@ class EWC(SafeSaving):
             self.output_names = list(self.model.output_names)
 
     def _retrace(self) -> None:
-        self.train_function = self.model.train_function = None
+        """Discards the traced training steps. A callback may do that in the middle of `fit`."""
+        for model in (self, self.model):
+            if model.train_function is not None:
+                model.make_train_function(force=True)

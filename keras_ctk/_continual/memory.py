@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
+from keras_ctk._continual.lora import lora_layers
 from keras_ctk._curvature.ewc_penalty import Anchor
 from keras_ctk._network import copying
 from keras_ctk._network.call import normalisers
@@ -30,11 +31,13 @@ class Entry:
 
 
 class Memory:
+    """The entries of one model's variables, by the `id` of each variable."""
+
     def __init__(self, model: keras.Model, damped: bool) -> None:
         self._damped, self.tasks = damped, 0
         self.entries: dict[int, Entry] = {}
         self.weights_crc: int | None = None
-        """Of the model's weights in the file that was last loaded."""
+        """The checksum of the model's weights in the file that was last loaded."""
         for variable in model.trainable_weights:
             self.entry(variable)
 
@@ -47,12 +50,33 @@ class Memory:
     def penalised(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.role != "statistic"]
 
+    def has_several_centres(self) -> bool:
+        """Returns whether this is a sum of penalties around different weights.
+
+        Only such a sum has a constant term. Online EWC has one centre.
+        """
+        return any(entry.anchor.state["offset"].numpy() > 0 for entry in self.penalised())
+
+    def check_adapters(self, model: keras.Model) -> None:
+        """Refuses LoRA adapters without a penalty on a layer that earlier tasks rely on."""
+        known = {key for key, entry in self.entries.items() if entry.role != "new"}
+        for layer in lora_layers(model):
+            adapters = {id(each) for each in layer.weights if each.name.startswith("lora_")}
+            if known.isdisjoint(adapters) and any(
+                id(each) in known and not each.trainable for each in layer.weights
+            ):
+                raise ValueError(
+                    f"LoRA was enabled on {layer.name!r} after `consolidate`, so its adapters have "
+                    "no penalty and earlier tasks would be forgotten. Enable LoRA first, or call "
+                    "`consolidate` again with the last task's data."
+                )
+
     def normalisers(self, model: keras.Model) -> list[keras.Layer]:
-        """The batch normalisation layers that earlier tasks rely on."""
+        """Returns the batch normalisation layers that earlier tasks rely on."""
         return [each for each in normalisers(model) if id(each.moving_mean) in self.entries]
 
     def note_statistics(self, model: keras.Model) -> bool:
-        """Remember them, and return whether any has moved since the last time."""
+        """Records the moving statistics, and returns whether any changed since the last call."""
         moved = False
         for layer in normalisers(model):
             for variable in (layer.moving_mean, layer.moving_variance):
@@ -62,7 +86,7 @@ class Memory:
         return moved
 
     def moved_to(self, model: keras.Model) -> "Memory":
-        """A copy for a model that shares the body's variables, or has ones of the same names."""
+        """Returns a copy for a model with the same body, or with variables of the same names."""
         memory, lost = Memory(model, self._damped), []
         present, paths = set(map(id, model.weights)), Counter(v.path for v in model.weights)
         namesakes = {v.path: v for v in model.weights if paths[v.path] == 1}

@@ -1,5 +1,8 @@
 """Elastic Weight Consolidation, against Fisher diagonals from the oracle."""
 
+import pickle
+
+import h5py
 import keras
 import numpy as np
 import oracle
@@ -134,3 +137,117 @@ def test_a_changed_body_and_missing_labels_are_refused():
     nudge(twin, 0)
     nudge(ewc.model, 0)
     assert float(moved.penalty()) == float(ewc.penalty())
+
+
+def after_two_tasks(model, **options):
+    ewc = ctk.EWC(model, strength=3.0, **options)
+    ewc.compile(keras.optimizers.Adam(0.05), "mse", **GRAPH)
+    for task in range(2):
+        nudge(model, task)
+        ewc.consolidate(problems.regression_data(8, seed=task)[0], **GRAPH)
+    return ewc
+
+
+@problems.shared
+def line():
+    return problems.mlp(3, layers.Dense(1))
+
+
+def test_the_default_is_online_and_a_file_keeps_its_own_variant(tmp_path):
+    path = tmp_path / "a.weights.h5"
+    assert after_two_tasks(line()).penalty() == 0  # It is centred on the latest weights.
+    separate = after_two_tasks(line(), decay=None)
+    separate.save_weights(path)
+    loaded = ctk.EWC(problems.mlp(3, layers.Dense(1)), strength=3.0)
+    assert loaded.get_config()["decay"] == 0.9
+    loaded.load_weights(path)
+    assert loaded.get_config()["decay"] is None
+    assert loaded.penalty() == separate.penalty() > 0
+
+
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+def test_a_run_resumes_from_a_backup_and_the_next_task_gets_all_its_epochs(tmp_path):
+    def interrupt(epoch, logs):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+    def train(ewc, *callbacks):
+        return ewc.fit(
+            *problems.regression_data(8, seed=5), 8, 4, 0, list(callbacks), shuffle=False
+        )
+
+    unbroken = after_two_tasks(line())
+    train(unbroken)
+    want = flat(unbroken.model.weights), float(unbroken.penalty())
+    stop = keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(after_two_tasks(line()), keras.callbacks.BackupAndRestore(tmp_path / "backup"), stop)
+    resumed = ctk.EWC(line(), strength=3.0)
+    resumed.compile(keras.optimizers.Adam(0.05), "mse", **GRAPH)
+    assert train(resumed, keras.callbacks.BackupAndRestore(tmp_path / "backup")).epoch == [2, 3]
+    np.testing.assert_array_equal(flat(resumed.model.weights), want[0])
+    assert resumed.penalty() == want[1] > 0
+    assert train(resumed).epoch == [0, 1, 2, 3]
+
+
+def test_a_callback_may_end_a_task():
+    ewc, (x, y) = ctk.EWC(line(), strength=3.0), problems.regression_data(8)
+    ewc.compile("sgd", "mse", **GRAPH)
+    end = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ewc.consolidate(x, **GRAPH))
+    first, second = ewc.fit(x, y, 8, 2, 0, [end]).history["ewc_penalty"]
+    assert first == 0 < second
+
+
+def with_lora():
+    inputs, attention = keras.Input((3,)), layers.MultiHeadAttention(1, 2)
+    dense = layers.Dense(4)
+    steps = layers.Reshape((2, 2))(dense(inputs))
+    model = keras.Model(inputs, layers.Dense(1)(layers.Flatten()(attention(steps, steps))))
+    dense.enable_lora(2)
+    attention.query_dense.enable_lora(1)
+    return model
+
+
+def test_lora_comes_back_unmerged_from_every_kind_of_file(tmp_path):
+    ewc = ctk.EWC(with_lora(), strength=3.0)
+    ewc.compile("adam", "mse")
+    ewc.optimizer.build(ewc.trainable_variables)
+    nudge(ewc.model, 0)
+    ewc.consolidate(problems.regression_data(8)[0], **GRAPH)
+    nudge(ewc.model, 1)
+    ewc.save(tmp_path / "a.keras")
+    ewc.save_weights(tmp_path / "a.weights.h5")
+    rebuilt = ctk.EWC(with_lora(), strength=3.0)
+    rebuilt.load_weights(tmp_path / "a.weights.h5")
+    whole = keras.saving.load_model(tmp_path / "a.keras"), pickle.loads(pickle.dumps(ewc))
+    for loaded in (rebuilt, *whole):
+        np.testing.assert_array_equal(flat(loaded.weights), flat(ewc.weights))
+        assert [w.trainable for w in loaded.weights] == [w.trainable for w in ewc.weights]
+        assert loaded.penalty() == ewc.penalty() > 0
+        assert loaded.layers == [loaded.model]
+
+
+def test_a_file_whose_adapters_were_merged_keeps_its_predictions_and_says_so(tmp_path):
+    path, (x, _) = tmp_path / "a.weights.h5", problems.regression_data(8)
+    model = problems.mlp(3, layers.Dense(1))
+    model.layers[0].enable_lora(1)
+    ewc = after_two_tasks(model)
+    want = model(x)
+    ewc.save_weights(path)
+    with h5py.File(path, "r+") as file:
+        del file["unmerged_lora"]  # Earlier releases did not write it.
+    with pytest.warns(ctk.ReliabilityWarning, match="merged its LoRA adapters"):
+        ewc.load_weights(path)
+    np.testing.assert_allclose(model(x), want, 1e-5, 1e-6)
+
+
+def test_lora_that_is_enabled_after_a_task_is_not_left_without_a_penalty():
+    model = problems.mlp(3, layers.Dense(1))
+    ewc, (x, y) = after_two_tasks(model), problems.regression_data(8)
+    model.layers[0].enable_lora(1)
+    ewc.compile("adam", "mse")
+    with pytest.raises(ValueError, match="LoRA was enabled on"):
+        ewc.fit(x, y, verbose=0)
+    ewc.consolidate(x, **GRAPH)
+    model.layers[0].lora_kernel_b.assign_add([[1.0]])
+    assert ewc.penalty() > 0

@@ -52,6 +52,10 @@ def test_its_calls_are_still_valid(folder):
     for name, parameters in json.loads((folder / "signatures.json").read_text()).items():
         # The wrappers' `**more` took only `prior_mean`, which is now listed by name.
         parameters = [each for each in parameters if not each.startswith("more VAR_KEYWORD")]
+        if name == "EWC":  # The changelog has the upgrade step for this default.
+            parameters = [
+                p.replace("decay KEYWORD_ONLY None", "decay KEYWORD_ONLY 0.9") for p in parameters
+            ]
         positional = [each for each in parameters if "POSITIONAL_OR_KEYWORD" in each]
         assert present[name][: len(positional)] == positional, name
         assert set(parameters) <= set(present[name]), name
