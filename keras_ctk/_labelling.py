@@ -14,6 +14,7 @@ from keras_ctk._data.batch import Batch, absent
 from keras_ctk._likelihoods.base import Likelihood
 from keras_ctk._likelihoods.labels import blanked
 from keras_ctk._network.heads import Head
+from keras_ctk._network.masks import unmarked_padding
 from keras_ctk._network.signature import Signature
 
 
@@ -58,6 +59,8 @@ class Labeller:
                 present = np.ones((batch.size, math.prod(shapes[n]) // width, 1))
                 targets = 0 * present
             else:
+                positions = math.prod(shapes[n]) // width
+                _require_marked_padding(heads[n], likelihood, weights[n], positions)
                 targets, present = self._targets(n, batch.x, y, weights[n], shapes[n], width)
             weight = present * _positions(weights[n], present.shape)
             if self.class_weight is not None:
@@ -80,6 +83,15 @@ class Labeller:
             return targets(y, *form)
         except ValueError:
             return targets(blanked(y, self.signature.masks(x)[head].numpy() > 0), *form)
+
+
+def _require_marked_padding(
+    head: Head, likelihood: Likelihood, weight: Array | None, positions: int
+) -> None:
+    by_weight = weight is not None and weight.ndim > 1 and weight[0].size == positions
+    if head.lost_mask and not by_weight and likelihood.ignore_class is None:
+        remedy = "For a posterior that an earlier release saved, a new `fit` may be enough."
+        raise unmarked_padding(f"the output {head.name!r}", head.lost_mask, remedy)
 
 
 def require_labels(batch: Batch) -> None:

@@ -23,9 +23,10 @@ _Job = Callable[[], Any]
 
 
 def _jobs(xla: bool) -> dict[str, _Job]:
-    """On a small convolutional classifier with fixed weights, on the present device."""
+    """On a small classifier with a convolution and max-pooling, on the present device."""
     rng, layers = np.random.default_rng(0), keras.layers
-    stack = layers.Conv2D(4, 3, activation="tanh"), layers.Flatten(), layers.Dense(3, "softmax")
+    stack = [layers.Conv2D(4, 3, activation="tanh"), layers.MaxPooling2D(3, 2, "same")]
+    stack += [layers.Flatten(), layers.Dense(3, "softmax")]
     model = keras.Sequential([keras.Input((6, 6, 1)), *stack])
     model.set_weights([rng.normal(0, 0.3, weight.shape) for weight in model.weights])
     x = rng.normal(size=(_EXAMPLES, 6, 6, 1)).astype("float32")

@@ -14,7 +14,8 @@ ALPHA, SIGMA = 0.7, 0.3
 
 def marks(name):
     """The LSTM stands for all recurrent models in `make test`."""
-    return [pytest.mark.xdist_group(name), *[pytest.mark.exhaustive] * ("bidirectional" in name)]
+    slow = name in ("bidirectional_gru", "tagger")
+    return [pytest.mark.xdist_group(name), *[pytest.mark.exhaustive] * slow]
 
 
 @pytest.fixture(scope="module", params=[pytest.param(n, marks=marks(n)) for n in zoo.BUILDERS])

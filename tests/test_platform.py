@@ -17,6 +17,8 @@ from keras_ctk._base import seeds
 from keras_ctk._base.devices import crashes_on_broadcasts
 from keras_ctk._data.pipelines import never_ends
 from keras_ctk._data.step import Step
+from keras_ctk._data.traced import Traced
+from keras_ctk._jacobian import routes
 from keras_ctk._jacobian.cache import structure_of
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._linalg import cg, low_rank
@@ -180,6 +182,28 @@ def test_recurrent_layers_are_linearised_without_cudnn_and_left_as_they_were():
     pure = PureModel(model)
     assert pure(pure.snapshot(), x).outputs.shape == (len(x), 4)
     assert layer.forward_layer.use_cudnn is layer.backward_layer.use_cudnn is True
+
+
+@pytest.mark.skipif(int(keras.__version__.split(".")[1]) < 16, reason="Keras 3.10 is right")
+def test_keras_still_takes_the_batch_size_for_an_unknown_number_of_steps():
+    """When this fails, `_network/time_distributed.py` may no longer be needed."""
+    layer, x = layers.TimeDistributed(layers.Identity()), tf.ones((2, 3, 1))
+    assert layer(x).shape == (2, 3, 1)
+    traced = tf.function(layer.call, [tf.TensorSpec([None, None, 1])], autograph=False)
+    assert traced(x).shape == (2, 2, 1)
+
+
+def test_vectorising_a_convolution_logs_nothing(caplog):
+    def gradient(image):
+        return tf.compat.v1.nn.conv2d_backprop_filter(image, [1, 1, 1, 1], image, [1] * 4, "SAME")
+
+    tf.get_logger().addHandler(caplog.handler)
+    try:
+        for over, expected in ((routes._vectorised, False), (tf.vectorized_map, True)):
+            Traced(lambda x, over=over: over(gradient, x, None))(tf.ones((2, 1, 3, 3, 1)))
+            assert ("Conv2DBackpropFilter" in caplog.text) == expected
+    finally:
+        tf.get_logger().removeHandler(caplog.handler)
 
 
 def lower(step, args):

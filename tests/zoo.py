@@ -283,6 +283,13 @@ def convolution():
 
 
 @register
+def max_pooling():
+    """The windows overlap, and their elements differ by less than a step of bfloat16."""
+    stack = [layers.Conv2D(2, 2), layers.Rescaling(1, 50), layers.MaxPool2D(3, 2, "same")]
+    return classifier(normal(5, 5, 1), *stack, layers.Rescaling(1, -50), layers.Flatten())
+
+
+@register
 def special_convolutions():
     return classifier(
         normal(6, 6, 2),
@@ -323,6 +330,19 @@ def masked_tokens():
 @register
 def lstm():
     return classifier(tokens(), layers.Embedding(7, 3, mask_zero=True), layers.LSTM(3))
+
+
+@register
+def tagger():
+    """Keras 3.16 drops the mask at the LSTM, and the oracle is told of the padding."""
+    body = [layers.Embedding(7, 3, mask_zero=True), layers.LSTM(3, return_sequences=True)]
+    return classifier(tokens(), *body, mask=tokens()[:N] != 0)
+
+
+@register
+def convolutional_tagger():
+    body = [layers.Embedding(7, 3, mask_zero=True), layers.Conv1D(2, 3, padding="same")]
+    return classifier(tokens(), *body, mask=tokens()[:N] != 0)
 
 
 @register

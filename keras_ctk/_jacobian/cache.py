@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Nest
 from keras_ctk._data.batch import example_shapes
 from keras_ctk._jacobian.products import Traces
-from keras_ctk._network.model_structure import ModelStructure
+from keras_ctk._network.model_structure import MaskHandling, ModelStructure
 from keras_ctk._network.network import Network, Reading
 from keras_ctk._network.suitability import check_model
 
@@ -26,17 +26,17 @@ _CACHE: "weakref.WeakKeyDictionary[keras.Model, dict[str, _Entry]]" = weakref.We
 """For each model and each type of its inputs, the entry for the latest shape of those inputs."""
 
 
-def structure_of(model: keras.Model, x: Nest) -> ModelStructure:
+def structure_of(model: keras.Model, x: Nest, stored: MaskHandling | None = None) -> ModelStructure:
     """Returns the structure for inputs like `x`: the cached one, unless the model has changed."""
     check_model(model)
     entries = _CACHE.setdefault(model, {})
     types = repr(tf.nest.map_structure(lambda leaf: leaf.dtype.str, x))
     known = entries.get(types)
     if known and example_shapes(known.structure.example) == example_shapes(x):
-        if known.structure.describes(model):
+        if known.structure.describes(model, stored):
             return known.structure
         entries.clear()
-    entries[types] = entry = _Entry(ModelStructure(model, x), {})
+    entries[types] = entry = _Entry(ModelStructure(model, x, stored), {})
     return entry.structure
 
 

@@ -16,12 +16,14 @@ from keras_ctk._data.traced import Traced
 from keras_ctk._jacobian import failing_layer
 from keras_ctk._jacobian.differences import matches_differences
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._network.model_structure import same_outputs
+from keras_ctk._network.call import PureModel
+from keras_ctk._network.internals import all_layers
+from keras_ctk._network.model_structure import plain_outputs, same_outputs
 from keras_ctk._network.network import Network
 
 _EXAMPLES = 4
 _SMALL = 0.02
-# Ties in max-pooling, and TF32 on a GPU, move honest results by about 1e-3.
+# Rounding can move a ReLU across its kink, or a window's maximum to another element.
 _ROUTE_TOLERANCE = 1e-2
 
 
@@ -33,8 +35,7 @@ class Reference:
     ) -> None:
         self._network = network
         self._rng = np.random.default_rng(0)
-        count = len(tf.nest.flatten(x)[0])
-        self.x = _take(x, np.linspace(0, count - 1, _EXAMPLES).astype(int))
+        self.x = _few(x)
         # A variable that is all zero, as many are at first, would hide the layers before it.
         filled = [
             value if np.any(value) else value + _SMALL * self._signs(value.shape)
@@ -121,6 +122,20 @@ class Reference:
         return np.sum([(f.astype(np.float64) * u).sum((1, 2)) for f, u in pairs], axis=0)
 
 
+def check_same_function(pure: PureModel, values: list[Tensor], x: Nest) -> None:
+    """Refuse a model whose own call, on this device, is not the function that is linearised."""
+    x = _few(x)
+    try:
+        own = tf.nest.flatten(pure.unaltered(values, x).outputs)
+    except ValueError:
+        if any(getattr(each, "use_cudnn", None) is True for each in all_layers(pure.model)):
+            return  # Without a GPU, the model has no call of its own to compare with.
+        raise
+    own = [np.asarray(output, np.float64) for output in own]
+    if not same_outputs(own, plain_outputs(pure, values, x), 1e-2):
+        raise failing_layer.other_function(pure, values, x)
+
+
 def typical_size(network: Network, values: list[Tensor]) -> Array:
     """|θ|, with a small size in place of zero so that every weight takes part in a check."""
     size = np.abs(network.flatten(network.chosen(values)))
@@ -131,6 +146,10 @@ def move(network: Network, values: list[Tensor], step: Array) -> list[Tensor]:
     """The values with `step`, of length P, added to the chosen ones."""
     parts = zip(network.chosen(values), network.split(tf.convert_to_tensor(step)), strict=True)
     return network.replace(values, [value + part for value, part in parts])
+
+
+def _few(x: Nest) -> Nest:
+    return _take(x, np.linspace(0, len(tf.nest.flatten(x)[0]) - 1, _EXAMPLES).astype(int))
 
 
 def _take(nest: Nest, rows: Array) -> Nest:

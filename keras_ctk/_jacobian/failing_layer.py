@@ -33,6 +33,17 @@ def not_repeatable(
     )
 
 
+def other_function(pure: PureModel, values: list[Tensor], x: Nest) -> ValueError:
+    # The plain loop calls a recurrent cell where cuDNN does not, so outputs are matched by layer.
+    ours, own = (dict(pure.by_layer(values, x, unaltered)) for unaltered in (False, True))
+    failing = _first(layer for layer in own if layer in ours and _differ(own[layer], ours[layer]))
+    return ValueError(
+        f"On this device, {failing} gives other outputs in `model(x)` than with the operations "
+        "that keras-ctk differentiates. If it is recurrent, build it with `use_cudnn=False`, copy "
+        "the weights with `set_weights`, and check its accuracy. Otherwise please report this."
+    )
+
+
 def mixes_rows(
     pure: PureModel, values: list[Tensor], x: Nest, shuffled: Nest, order: Array
 ) -> ValueError:

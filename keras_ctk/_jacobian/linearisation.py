@@ -17,7 +17,7 @@ from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.replicas import replicas_for
 from keras_ctk._data.step import XlaUse
 from keras_ctk._jacobian.cache import structure_of, traces_of
-from keras_ctk._jacobian.checks import move, typical_size
+from keras_ctk._jacobian.checks import check_same_function, move, typical_size
 from keras_ctk._jacobian.forward_difference import forward_differences
 from keras_ctk._jacobian.products import Products
 from keras_ctk._jacobian.routes import Point
@@ -27,7 +27,7 @@ from keras_ctk._network.model_structure import (
 from keras_ctk._network.network import Forward, Reading, check_logits
 from keras_ctk._network.signature import Signature
 from keras_ctk._network.subset import Subset, resolve_subset
-from keras_ctk._network.suitability import check_finite_weights
+from keras_ctk._network.suitability import check_adapters, check_finite_weights
 
 Space = Literal["connectivity", "weights"]
 _MOST_COLUMNS = 4096
@@ -80,10 +80,14 @@ class Linearisation:
         check_finite_weights(structure.pure, values or structure.pure.snapshot())
         self.structure = structure
         self.space = space
+        is_stored = values is not None
         indices, values = resolve_subset(structure, subset), values or structure.pure.snapshot()
         reads = tuple(each._replace(logits=each.logits and bool(h.activation)) for h, each in pairs)
         self.traces = traces_of(structure, indices, reads)
         self.products = Products(self.traces, jit_compile, values, x, trusted)
+        if not is_stored:
+            check_adapters(self.model, self.products.network.variables)
+            check_same_function(structure.pure, values, x)
         self.prefix = self.traces.prefix(values) if use_prefix else None
         self.flow = (self.prefix or structure).flow
         self.replicas = replicas_for(self.model if wrapper is None else wrapper, self.model)

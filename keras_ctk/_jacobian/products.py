@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +17,7 @@ from keras_ctk._data.traced import Traced
 from keras_ctk._jacobian import failing_layer
 from keras_ctk._jacobian.checks import Reference
 from keras_ctk._jacobian.frozen_prefix import FrozenPrefix, find_prefix
-from keras_ctk._jacobian.routes import FREE_AXES, ROUTES, pull_back
+from keras_ctk._jacobian.routes import FREE_AXES, ROUTES, pull_back, quiet_logs
 from keras_ctk._network.last_hidden import with_last_hidden
 from keras_ctk._network.network import Network
 
@@ -135,7 +134,7 @@ class Products:
 
     def has(self, product: str) -> bool:
         if product not in self._chosen:
-            with _quiet():
+            with quiet_logs():
                 self._chosen[product] = self._choose(product)
         return isinstance(self._chosen[product], Chosen)
 
@@ -156,7 +155,7 @@ class Products:
             name = self.route(product).name
             for xla in (True, False):
                 self._traces.broken[product, name, xla] = f"by {name}: {error!s}"
-            with _quiet(), contextlib.suppress(ValueError):
+            with quiet_logs(), contextlib.suppress(ValueError):
                 if isinstance(following := self._choose(product), Chosen):
                     self._chosen[product] = following
                     return True
@@ -199,17 +198,3 @@ class Products:
                 for mode in {xla} if isinstance(error, XLA_ERRORS) else {True, False}:
                     traces.broken[product, name, mode] = f"by {name}: {error!s}"
         return traces.broken[product, name, xla]
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back what TensorFlow logs about routes that are only being tried."""
-
-    def drop(_: logging.LogRecord) -> bool:
-        return False
-
-    tf.get_logger().addFilter(drop)
-    try:
-        yield
-    finally:
-        tf.get_logger().removeFilter(drop)

@@ -12,7 +12,10 @@ weights, times diag(`point.scale`). Operands and results over outputs have one t
 | `squares` | (B, T, K) | (P,): (Jᵢᵀuᵢ)², summed over the batch |
 """
 
-from collections.abc import Callable
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +23,7 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network.network import Forward, Network
+from keras_ctk._network.pooling import pooling_by_gathering
 
 
 class Point(NamedTuple):
@@ -70,6 +74,7 @@ def _dense(derivatives: list[Tensor], like: list[Tensor]) -> list[Tensor]:
     ]
 
 
+@pooling_by_gathering()
 def _accumulate(network: Network, point: Point, x: Nest, vector: Tensor) -> list[Tensor]:
     weights = [tf.identity(value) for value in network.chosen(point.values)]
     with tf.autodiff.ForwardAccumulator(weights, network.split(vector * point.scale)) as forward:
@@ -77,6 +82,7 @@ def _accumulate(network: Network, point: Point, x: Nest, vector: Tensor) -> list
     return _dense(forward.jvp(outputs), outputs)
 
 
+@pooling_by_gathering()
 def _two_tapes(network: Network, point: Point, x: Nest, vector: Tensor) -> list[Tensor]:
     """J v as the gradient in u of ⟨Jᵀu, v⟩."""
     cotangents = [tf.zeros_like(output) for output in network(point.values, x).outputs]
@@ -86,6 +92,22 @@ def _two_tapes(network: Network, point: Point, x: Nest, vector: Tensor) -> list[
     return _dense(tape.gradient(total, cotangents), cotangents)
 
 
+@contextlib.contextmanager
+def quiet_logs() -> Iterator[None]:
+    """Hold back what TensorFlow logs in this thread about routes that fail or need a loop."""
+    thread = threading.get_ident()
+
+    def is_from_elsewhere(_: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    tf.get_logger().addFilter(is_from_elsewhere)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_from_elsewhere)
+
+
+@quiet_logs()
 def _vectorised(function: Callable[[Nest], Nest], elements: Nest, _: Nest) -> Nest:
     return tf.vectorized_map(function, elements, warn=False)
 

@@ -5,6 +5,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import keras
@@ -14,7 +15,9 @@ from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
 from keras_ctk._network.internals import MODEL_LOCK
+from keras_ctk._network.pooling import pooling_by_gathering
 from keras_ctk._network.resize import resizing_by_matrices
+from keras_ctk._network.time_distributed import call_of
 
 
 class Called(NamedTuple):
@@ -24,10 +27,17 @@ class Called(NamedTuple):
 
 
 class PureModel:
-    """(values of all variables, x) ↦ the model's outputs. It does not keep the model alive."""
+    """(values of all variables, x) ↦ the model's outputs. It does not keep the model alive.
 
-    def __init__(self, model: keras.Model) -> None:
+    Args:
+        model: The model.
+        zeroed: What `zeroed_by_cudnn` gave on the machine whose function this is to be. By default
+            that is this one.
+    """
+
+    def __init__(self, model: keras.Model, zeroed: Sequence[int] | None = None) -> None:
         self._model, self.calls = weakref.ref(model), 0
+        self.zeroed = zeroed_by_cudnn(model) if zeroed is None else tuple(zeroed)
         self.variables: list[keras.Variable] = list({id(v): v for v in model.variables}.values())
 
     @property
@@ -38,15 +48,18 @@ class PureModel:
         """The variables' present values. Later training does not change them."""
         return [tf.identity(variable.value) for variable in self.variables]
 
-    @full_float32()
     def __call__(self, values: Sequence[Tensor], x: Nest, training: bool = False) -> Called:
-        state = list(zip(self.variables, values, strict=True))
         self.calls += 1
+        with differentiable(self.model, self.zeroed):
+            return self.unaltered(values, x, training)
+
+    @full_float32()
+    def unaltered(self, values: Sequence[Tensor], x: Nest, training: bool = False) -> Called:
+        """The model's own call, with its own kernels, though at least in float32."""
+        state = list(zip(self.variables, values, strict=True))
         with (
             MODEL_LOCK,
             _full_precision(self.model),
-            resizing_by_matrices(),
-            without_cudnn(self.model),
             keras.StatelessScope(state, initialize_variables=False) as scope,
         ):
             given = [scope.get_current_value(variable) for variable in self.variables]
@@ -54,7 +67,9 @@ class PureModel:
         now = [scope.get_current_value(variable) for variable in self.variables]
         return Called(outputs, {i: new for i, new in enumerate(now) if new is not given[i]})
 
-    def by_layer(self, values: Sequence[Tensor], x: Nest) -> list[tuple[keras.Layer, Tensor]]:
+    def by_layer(
+        self, values: Sequence[Tensor], x: Nest, unaltered: bool = False
+    ) -> list[tuple[keras.Layer, Tensor]]:
         """Each floating-point output of each layer, in the order in which they are computed."""
         seen: list[tuple[keras.Layer, Tensor]] = []
 
@@ -70,7 +85,7 @@ class PureModel:
         with contextlib.ExitStack() as stack:
             for layer in internals.all_layers(self.model):
                 stack.enter_context(replaced_call(layer, recording(layer, layer.call)))
-            self(values, x)
+            (self.unaltered if unaltered else self)(values, x)
         return seen
 
     def owners(self) -> list[keras.Layer]:
@@ -82,22 +97,9 @@ class PureModel:
         return [owner[id(variable)] for variable in self.variables]
 
 
-@contextlib.contextmanager
-def replaced_call(layer: keras.Layer, call: Callable[..., Nest]) -> Iterator[None]:
-    """In this thread."""
-    attributes, thread = vars(layer), threading.get_ident()
-    with MODEL_LOCK, contextlib.ExitStack() as stack:
-        original = layer.call
-
-        def chosen(*args: Any, **kwargs: Any) -> Nest:
-            return (call if threading.get_ident() == thread else original)(*args, **kwargs)
-
-        if "call" in attributes:
-            stack.callback(attributes.update, call=attributes["call"])
-        else:
-            stack.callback(attributes.pop, "call")
-        attributes["call"] = chosen
-        yield
+def replaced_call(layer: keras.Layer, call: Callable[..., Nest]) -> AbstractContextManager[None]:
+    """Replace the layer's `call`, for calls from this thread."""
+    return internals.replaced(layer, "call", call)
 
 
 @contextlib.contextmanager
@@ -114,14 +116,46 @@ def in_inference(layers: Iterable[keras.Layer]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_cudnn(model: keras.Layer) -> Iterator[None]:
-    """cuDNN's recurrent kernels have no second derivative, which J v needs, and no XLA form."""
+def differentiable(model: keras.Layer, zeroed: Sequence[int]) -> Iterator[None]:
+    """Make the model compute the same function by operations that have the right derivatives.
+
+    cuDNN's recurrent kernels have no second derivative, which J v needs, and no XLA form, so the
+    plain loop takes their place. `zeroed` names the layers whose loop must imitate cuDNN.
+    """
     with MODEL_LOCK, contextlib.ExitStack() as stack:
+        stack.enter_context(resizing_by_matrices())
+        stack.enter_context(pooling_by_gathering(only_3d=True))
         for layer in internals.all_layers(model):
-            if given := getattr(layer, "use_cudnn", False):
-                stack.callback(setattr, layer, "use_cudnn", given)
-                layer.use_cudnn = _FalseInThisThread(given)
+            if isinstance(layer, keras.layers.TimeDistributed):
+                stack.enter_context(replaced_call(layer, call_of(layer)))
+        for place, layer in enumerate(_recurrent_layers(model)):
+            settings = {"use_cudnn": False, "zero_output_for_mask": place in zeroed or None}
+            for name, value in settings.items():
+                if value is not None and hasattr(layer, name):
+                    stack.callback(setattr, layer, name, getattr(layer, name))
+                    setattr(layer, name, _InThisThread(value, getattr(layer, name)))
         yield
+
+
+def zeroed_by_cudnn(model: keras.Layer) -> tuple[int, ...]:
+    """The numbers of the recurrent layers that, on this machine, cuDNN makes another function.
+
+    At a masked step cuDNN writes zeros, where Keras's own loop repeats the last output.
+    """
+    return tuple(
+        place
+        for place, layer in enumerate(_recurrent_layers(model))
+        if internals.runs_on_cudnn(layer)
+        and layer.return_sequences
+        and not layer.zero_output_for_mask
+    )
+
+
+def _recurrent_layers(model: keras.Layer) -> list[keras.Layer]:
+    """In the order of their weights, which is the same for a model that has been loaded."""
+    found = [each for each in internals.all_layers(model) if isinstance(each, keras.layers.RNN)]
+    places = {id(weight): n for n, weight in enumerate(model.weights)} if found else {}
+    return sorted(found, key=lambda each: places[id(each.weights[0])] if each.weights else -1)
 
 
 def normalisers(model: keras.Layer) -> list[keras.Layer]:
@@ -161,14 +195,17 @@ class _Float32InThisThread(keras.DTypePolicy):
         return "float32" if threading.get_ident() == self._thread else super().compute_dtype
 
 
-class _FalseInThisThread:
-    """Equal to `value` in any other."""
+class _InThisThread:
+    """Compares as `here` in the thread that made it, and as `elsewhere` in any other."""
 
-    def __init__(self, value: Any) -> None:
-        self._value, self._thread = value, threading.get_ident()
+    def __init__(self, here: Any, elsewhere: Any) -> None:
+        self._here, self._elsewhere, self._thread = here, elsewhere, threading.get_ident()
+
+    def _value(self) -> Any:
+        return self._here if threading.get_ident() == self._thread else self._elsewhere
 
     def __eq__(self, other: object) -> bool:
-        return bool(other == (threading.get_ident() != self._thread and self._value))
+        return bool(self._value() == other)
 
     def __bool__(self) -> bool:
-        return threading.get_ident() != self._thread
+        return bool(self._value())

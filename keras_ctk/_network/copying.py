@@ -35,19 +35,30 @@ def config_of(layer: keras.Layer) -> dict[str, Any]:
     return config
 
 
-def from_config(config: dict[str, Any], x: Any = None, **options: Any) -> keras.Layer:
-    """The inverse of `config_of`. If the config does not build the layer, it is called on `x`."""
+def from_config(config: dict[str, Any], **options: Any) -> keras.Layer:
+    """The inverse of `config_of`. If only a call builds the layer, `restore_lora` must follow."""
     state = random.getstate()  # New layers draw their seeds from it.
     try:
         with internals.own_serialization():
             layer = keras.saving.deserialize_keras_object(config, **options)
-        if x is not None and not all(each.built for each in internals.all_layers(layer)):
-            layer(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
-        if _LORA in config:
-            _restore_lora(layer, **config[_LORA])
-        return layer
     finally:
         random.setstate(state)
+    restore_lora(layer, config)
+    return layer
+
+
+def restore_lora(layer: keras.Layer, config: dict[str, Any]) -> None:
+    """Enables the LoRA that `config_of` recorded, once the layers that had it are built."""
+    if _LORA not in config or len(found := _lora_layers(layer)) != len(config[_LORA]["adapters"]):
+        return
+    state = random.getstate()
+    for each, adapter in zip(found, config[_LORA]["adapters"], strict=True):
+        if adapter and not has_lora(each):
+            each.enable_lora(adapter[0], lora_alpha=adapter[1])
+    random.setstate(state)
+    # A config does not record either which sublayers were frozen around the adapters.
+    for weight, flag in zip(layer.weights, config[_LORA]["trainable"], strict=False):
+        weight.trainable = flag
 
 
 def has_lora(layer: keras.Layer) -> bool:
@@ -60,21 +71,6 @@ def _lora_layers(layer: keras.Layer) -> list[keras.Layer]:
     found = [e for e in internals.all_layers(layer) if hasattr(e, "lora_rank") and e.weights]
     found = [each for each in found if len(internals.all_layers(each)) == 1]
     return sorted(found, key=lambda each: places[id(each.weights[0])])
-
-
-def _restore_lora(layer: keras.Layer, adapters: list[Any], trainable: list[bool]) -> None:
-    found = _lora_layers(layer)
-    if len(found) != len(adapters):
-        raise ValueError(
-            f"The config of {layer.name!r} does not build the layers that had LoRA. Give its "
-            "custom layers a `build` that builds their sublayers."
-        )
-    for each, adapter in zip(found, adapters, strict=True):
-        if adapter and not has_lora(each):
-            each.enable_lora(adapter[0], lora_alpha=adapter[1])
-    # A config does not record either which sublayers were frozen around the adapters.
-    for weight, flag in zip(layer.weights, trainable, strict=True):
-        weight.trainable = flag
 
 
 @contextlib.contextmanager
@@ -145,14 +141,13 @@ def copy_of(layer: keras.Layer, weights: list[Any] | None = None, x: Any = None)
 
     If its config does not build it, it is called on `x`.
     """
-    inside = internals.all_layers(layer)
-    custom = {type(each).__name__: type(each) for each in inside if not _is_keras(type(each))}
-    for each in inside:
-        for function in (vars(each).get("activation"), vars(each).get("function")):
-            if hasattr(function, "__name__") and not _is_keras(function):
-                custom[function.__name__] = function
     try:
-        copy = from_config(config_of(layer), x, custom_objects=custom, safe_mode=False)
+        with internals.custom_objects_serialised() as custom:
+            config = config_of(layer)
+        copy = from_config(config, custom_objects=custom, safe_mode=False)
+        if x is not None and len(copy.weights) < len(layer.weights):
+            copy(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
+            restore_lora(copy, config)
         restore_adapted(copy, adapted_state(layer))
         copy.set_weights(layer.get_weights() if weights is None else weights)
         for new, old in zip(copy.weights, layer.weights, strict=True):
@@ -178,10 +173,6 @@ def _facts(layer: keras.Layer) -> dict[str, Array]:
 
 def _same(a: Array, b: Array) -> bool:
     return a.shape == b.shape and np.allclose(a, b, 1e-6 if a.dtype.kind == "f" else 0, 0, True)
-
-
-def _is_keras(thing: Any) -> bool:
-    return str(thing.__module__).startswith("keras.")
 
 
 def _adaptable(layer: keras.Layer) -> list[keras.Layer]:

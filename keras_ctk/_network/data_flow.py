@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Tensor
 
-_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _LOOP_OPS = ("While", "StatelessWhile")
 _LOOP_BODY = 200
 
@@ -64,7 +64,7 @@ def read_flow(
     multiplications = activations = 0.0
     convolutions = attention = False
     for op in graph.get_operations():
-        if op.name in origins or op.type in _SHAPE_OPS:
+        if op.name in origins or op.type in SHAPE_OPS:
             continue
         origin = _merge([origins.get(tensor.op.name, _Origin()) for tensor in op.inputs])
         origins[op.name] = origin

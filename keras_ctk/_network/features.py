@@ -60,7 +60,7 @@ def find_cut(structure: ModelStructure, indices: Sequence[int], values: list[Ten
             return features[name]
 
         with _visiting(structure, indices, mark):
-            outputs = tf.nest.flatten(pure(values, x).outputs)
+            outputs = structure.masked_outputs(values, x)
         masks = [mask for mask in map(internals.mask_of, outputs) if mask is not None]
         rest = ancestors([*outputs, *masks], until=features.values())
         size = sum(

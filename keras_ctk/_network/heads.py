@@ -38,6 +38,7 @@ class Head:
         bounded: Whether it looks like probabilities although no activation was found.
         positions_last: Whether its last axis is one of positions, masked or of varying length.
         altered: Whether something after the activation may, for some inputs, change its result.
+        lost_mask: If it has padded positions that no mask marks, the layer that lost the mask.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Head:
     bounded: bool = False
     positions_last: bool = False
     altered: bool = False
+    lost_mask: str = ""
 
     @property
     def width(self) -> int:

@@ -1,23 +1,72 @@
-"""The private parts of Keras that the package relies on. `tests/test_platform.py` pins each."""
+"""The private parts of Keras and TensorFlow that the package relies on. Tests pin each."""
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from keras.src.backend.tensorflow.rnn import cudnn_ok
+from keras.src.saving import object_registration
+from tensorflow.python.ops import gen_nn_ops
 
 from keras_ctk._base.types import Tensor
 
 MODEL_LOCK = threading.RLock()
 """Held while a model's layers are set up for one of our calls. Other threads see no change."""
 
+MAX_POOLS = (
+    (gen_nn_ops, "max_pool"),
+    (gen_nn_ops, "max_pool3d"),
+    (tf.raw_ops, "MaxPool"),
+    (tf.raw_ops, "MaxPool3D"),
+    (tf.raw_ops, "MaxPoolV2"),
+)
+"""The functions that every max-pooling layer and operation ends in, as (module, name)."""
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Replace a function of a module, or a method of an object, for calls from this thread."""
+    attributes, thread = vars(owner), threading.get_ident()
+    with MODEL_LOCK, contextlib.ExitStack() as stack:
+        original = getattr(owner, name)
+
+        def chosen(*args: Any, **kwargs: Any) -> Any:
+            return (function if threading.get_ident() == thread else original)(*args, **kwargs)
+
+        if name in attributes:
+            stack.callback(attributes.update, {name: attributes[name]})
+        else:
+            stack.callback(attributes.pop, name)
+        attributes[name] = chosen
+        yield
+
+
+def runs_on_cudnn(layer: keras.Layer) -> bool:
+    """Whether Keras hands this layer to cuDNN on this machine, or refuses to run it without."""
+    if not isinstance(layer, keras.layers.LSTM | keras.layers.GRU):
+        return False
+    if layer.use_cudnn != "auto":
+        return bool(layer.use_cudnn)
+    cell = layer.cell
+    settings = cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias
+    supported = cudnn_ok(*settings, getattr(cell, "reset_after", None))
+    return bool(supported and not cell.recurrent_dropout)
+
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """The model and every layer inside it, also those held by custom layers."""
     return list(model._flatten_layers())
+
+
+def called_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Returns `all_layers`, and also those that a `HidingLayer` among them calls."""
+    found = all_layers(model)
+    hidden = [inner for each in found if isinstance(each, HidingLayer) for inner in each._hidden()]
+    return list(dict.fromkeys([*found, *(e for inner in hidden for e in called_layers(inner))]))
 
 
 def calls(model: keras.Model) -> list[tuple[Any, list[Any], list[Any]]] | None:
@@ -50,6 +99,21 @@ def own_serialization() -> Iterator[None]:
             stack.callback(global_state.set_global_attribute, name, outer)
             global_state.set_global_attribute(name, value)
         yield
+
+
+@contextlib.contextmanager
+def custom_objects_serialised() -> Iterator[dict[str, Any]]:
+    """Collects the `custom_objects` that are needed to load what this thread serialises."""
+    found: dict[str, Any] = {}
+
+    def note(thing: Any) -> Any:
+        name = keras.saving.get_registered_name(thing)
+        if not str(getattr(thing, "__module__", "")).startswith("keras."):
+            found[name] = thing
+        return name
+
+    with replaced(object_registration, "get_registered_name", note):
+        yield found
 
 
 def lookup_tables(*layers: keras.Layer) -> list[Any]:

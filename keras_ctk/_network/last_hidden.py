@@ -13,6 +13,7 @@ from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
 from keras_ctk._network.call import replaced_call
 from keras_ctk._network.network import Forward, Network
+from keras_ctk._network.time_distributed import call_of
 
 _MOST_FEATURES = 256
 """Of one layer's input. Of more, evenly spaced ones are taken."""
@@ -33,6 +34,9 @@ def with_last_hidden(
         for layer in internals.all_layers(pure.model)
         if layer is not pure.model and not set(last).isdisjoint(map(id, layer.weights))
     }
+    for layer in list(held):
+        if isinstance(layer, keras.layers.TimeDistributed):  # Its own input has all the steps.
+            held = {k: v for k, v in held.items() if k not in internals.all_layers(layer)[1:]}
     inputs: dict[keras.Layer, list[Any]] = collections.defaultdict(list)
 
     def recording(layer: keras.Layer, call: Callable[..., Nest]) -> Callable[..., Nest]:
@@ -45,9 +49,9 @@ def with_last_hidden(
 
     with contextlib.ExitStack() as stack:
         for layer in held:
-            stack.enter_context(replaced_call(layer, recording(layer, layer.call)))
+            stack.enter_context(replaced_call(layer, recording(layer, call_of(layer))))
         forward = network(values, x)
-    # Inner layers finish first. One in a loop, as under `TimeDistributed`, gives way to an outer.
+    # Inner layers finish first. One that is called in a loop gives way to an outer one.
     usable = [layer for layer, calls in inputs.items() if _usable(calls, values[0].graph)]
     chosen = (next((layer for layer in usable if v in held[layer]), None) for v in last)
     hidden = [inputs[layer][0] for layer in dict.fromkeys(chosen) if layer is not None]

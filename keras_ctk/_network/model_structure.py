@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.traced import Traced
 from keras_ctk._network import internals
-from keras_ctk._network.call import PureModel
+from keras_ctk._network.call import PureModel, zeroed_by_cudnn
 from keras_ctk._network.data_flow import Flow, read_flow
 from keras_ctk._network.heads import (
     Head,
@@ -23,14 +23,29 @@ from keras_ctk._network.heads import (
     may_be_altered,
 )
 from keras_ctk._network.identity import graph_digest
+from keras_ctk._network.masks import MaskTracker, attach_recovered
 from keras_ctk._network.suitability import check_finite_weights, check_model
 
 _MOST_NUMBERS = 2**24
 """The checks take fewer examples of a model that would compute more numbers for them."""
 
 
+class MaskHandling(NamedTuple):
+    """How padding is read. That varies with the machine and the release, so files record it."""
+
+    zeroed: tuple[int, ...] = ()
+    """The recurrent layers that give zeros at masked steps, as `zeroed_by_cudnn` numbers them."""
+    masked: tuple[int, ...] = ()
+    """The heads that have a mask. Where Keras drops it, it is recovered."""
+
+
 class ModelStructure:
     """A model's outputs, data flow and cost, on inputs like `x`.
+
+    Args:
+        model: The model.
+        x: A few inputs.
+        stored: The mask handling of a saved posterior, to use in place of the model's own.
 
     Attributes:
         pure: The model as a pure function.
@@ -39,15 +54,20 @@ class ModelStructure:
         flow: Data flow and cost.
         trainable: The ids of the variables that were trainable.
         example: The inputs that it was traced on.
+        mask_handling: The one in use.
+        recovered: The heads that get back a mask which Keras has dropped.
     """
 
     flow: Flow
     heads: list[Head]
     output_nest: Nest
+    mask_handling: MaskHandling
+    recovered: list[int]
 
-    def __init__(self, model: keras.Model, x: Nest) -> None:
+    def __init__(self, model: keras.Model, x: Nest, stored: MaskHandling | None = None) -> None:
         check_model(model)
-        self.pure = PureModel(model)
+        self.pure, self._stored = PureModel(model, stored and stored.zeroed), stored
+        self._had_class_loss = _has_class_loss(model)
         self.trainable = _trainable_ids(model)
         values = self.pure.snapshot()
         plain_outputs(self.pure, values, x, rows=2)
@@ -67,8 +87,13 @@ class ModelStructure:
         ]
         self.heads = list(map(_confirm, self.heads, outputs, logits, masks, *larger))
 
-    def describes(self, model: keras.Model) -> bool:
+    def describes(self, model: keras.Model, stored: MaskHandling | None = None) -> bool:
         """Whether the model has the variables that were traced, and is still that function."""
+        own = MaskHandling(zeroed_by_cudnn(model), self._maskable)
+        if self.mask_handling != (stored or own):
+            return False
+        if self._depends_on_loss and self._had_class_loss != _has_class_loss(model):
+            return False
         same = list(map(id, PureModel(model).variables)) == list(map(id, self.pure.variables))
         return same and _trainable_ids(model) == self.trainable and self.is_same_function()
 
@@ -100,8 +125,51 @@ class ModelStructure:
         """One item for each head, arranged like the model's outputs."""
         return tf.nest.map_structure(lambda index: per_head[index], self.output_nest)
 
+    def masked_outputs(self, values: Sequence[Tensor], x: Nest) -> list[Tensor]:
+        """Inside a trace: the model's outputs, flattened, with the masks that Keras has dropped."""
+        if not self.recovered:
+            return tf.nest.flatten(self.pure(values, x).outputs)
+        tracker = MaskTracker()
+        with tracker.recording(self.pure.model):
+            outputs = tf.nest.flatten(self.pure(values, x).outputs)
+        paddings = tracker.padding_of(outputs)
+        for n in self.recovered:
+            attach_recovered(outputs[n], paddings[n])
+        return outputs
+
+    def _recover_masks(self, outputs: list[Tensor], tracker: MaskTracker) -> list[str]:
+        """Decide which heads get a mask back. For each other one, say where any mask was lost."""
+        paddings, recoverable, lost = tracker.padding_of(outputs), [], [""] * len(outputs)
+        attached = [
+            n for n, each in enumerate(paddings) if each and each.is_attached_to(outputs[n])
+        ]
+        self._depends_on_loss = False
+        for n, (output, padding) in enumerate(zip(outputs, paddings, strict=True)):
+            if padding is None or n in attached:
+                continue
+            if padding.mask is not None and output.shape.rank == 2:
+                # A softmax or a cross-entropy over the positions takes them for classes.
+                found = before_activation(output)
+                self._depends_on_loss |= not found
+                if found[1] == "sigmoid" if found else not self._had_class_loss:
+                    recoverable.append(n)
+            elif padding.mask is not None and padding.mask.shape.rank < output.shape.rank:
+                recoverable.append(n)
+            elif output.shape[1:-1].num_elements() != 1:
+                lost[n] = padding.lost_in or output.op.name
+        self._maskable = tuple(sorted(attached + recoverable))
+        self.mask_handling = self._stored or MaskHandling(self.pure.zeroed, self._maskable)
+        self.recovered = [n for n in self.mask_handling.masked if n not in attached]
+        for n in self.recovered:
+            attach_recovered(outputs[n], paddings[n])
+        for n in set(recoverable) - set(self.recovered):
+            lost[n] = self.pure.model.name
+        return lost
+
     def _trace(self, values: list[Tensor], x: Nest) -> tuple[list[Tensor], ...]:
-        nest = self.pure(values, x).outputs
+        tracker = MaskTracker()
+        with tracker.recording(self.pure.model):
+            nest = self.pure(values, x).outputs
         self._digest = graph_digest(values[0].graph, self.pure.model)
         outputs, inputs = tf.nest.flatten(nest), tf.nest.flatten(x)
         self.output_nest = tf.nest.pack_sequence_as(nest, range(len(outputs)))
@@ -109,7 +177,7 @@ class ModelStructure:
             i: values[i] for i, v in enumerate(self.pure.variables) if id(v) in self.trainable
         }
         self.flow = read_flow(inputs[0].graph, trainable, inputs, outputs)
-        self.heads = []
+        self.heads, lost = [], self._recover_masks(outputs, tracker)
         logits, masks = [], []
         paths = {index: path for path, index in keras.tree.flatten_with_path(self.output_nest)}
         declared = (
@@ -132,6 +200,7 @@ class ModelStructure:
                     found and found[1],
                     positions_last=masked or varies,
                     altered=bool(found) and may_be_altered(output),
+                    lost_mask=lost[n],
                 )
             )
             logits.append(found[0] if found else output)
@@ -200,6 +269,12 @@ def same_outputs(first: list[Array], second: list[Array], tolerance: float) -> b
 
 def _numpy(nest: Nest) -> Nest:
     return tf.nest.map_structure(lambda tensor: tf.cast(tensor, tf.float64).numpy(), nest)
+
+
+def _has_class_loss(model: keras.Model) -> bool:
+    losses = tf.nest.flatten(vars(model).get("loss"))
+    names = (getattr(each, "__name__", None) or f"{each} {type(each)}" for each in losses)
+    return any("categorical" in name.lower() for name in names)
 
 
 def _trainable_ids(model: keras.Model) -> set[int]:

@@ -69,7 +69,7 @@ class Network:
                 features.outputs_from(self.structure, self.indices, values, x)
             )
         else:
-            outputs = tf.nest.flatten(self.structure.pure(values, x).outputs)
+            outputs = self.structure.masked_outputs(values, x)
         for head, reading, output in zip(self.structure.heads, self.readings, outputs, strict=True):
             mask = internals.mask_of(output)
             if reading.logits and head.activation:

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
-from keras_ctk._network.call import without_cudnn
+from keras_ctk._network.call import differentiable, zeroed_by_cudnn
 from keras_ctk._network.heads import before_activation
-from keras_ctk._network.resize import resizing_by_matrices
+from keras_ctk._network.pooling import pooling_by_gathering
 
 
 def perturbed_call(
@@ -38,7 +38,7 @@ def perturbed_call(
     def logits_at(weights: list[Tensor]) -> list[Tensor]:
         replaced = dict(zip(chosen, weights, strict=True))
         state = [(each, replaced.get(i, values[i])) for i, each in enumerate(variables)]
-        with resizing_by_matrices(), without_cudnn(layer), keras.StatelessScope(state) as scope:
+        with differentiable(layer, zeroed_by_cudnn(layer)), keras.StatelessScope(state) as scope:
             given = list(map(scope.get_current_value, variables))
             called.append(layer(inputs, training=training))
         now = map(scope.get_current_value, variables)
@@ -46,7 +46,8 @@ def perturbed_call(
         return [each for output in tf.nest.flatten(called[0]) for each in _logits(output)]
 
     if linearize:
-        logits, slopes = _two_tapes(logits_at, weights, steps)
+        with pooling_by_gathering():
+            logits, slopes = _two_tapes(logits_at, weights, steps)
         moved = {f.ref(): f if d is None else f + d for f, d in zip(logits, slopes, strict=True)}
         outputs = tf.nest.map_structure(lambda output: _activated(output, moved), called[0])
     else:

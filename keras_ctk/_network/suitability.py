@@ -1,5 +1,7 @@
 """Refusing a model that has no derivatives to take."""
 
+from collections.abc import Sequence
+
 import keras
 import numpy as np
 
@@ -7,6 +9,7 @@ from keras_ctk._base import arguments
 from keras_ctk._base.types import Tensor
 from keras_ctk._network import internals
 from keras_ctk._network.call import PureModel, describe
+from keras_ctk._network.copying import has_lora
 
 
 def check_model(model: keras.Model) -> None:
@@ -45,6 +48,21 @@ def check_model(model: keras.Model) -> None:
             f"The model {model.name!r} has no trainable weights: it is wholly frozen. Set "
             "`trainable = True` on the layers that should count."
         )
+
+
+def check_adapters(model: keras.Model, chosen: Sequence[keras.Variable]) -> None:
+    """Refuse chosen LoRA adapters that Keras has reset, since they would add nothing to J."""
+    ids = set(map(id, chosen))
+    for layer in filter(has_lora, internals.all_layers(model)):
+        adapters = [weight for weight in layer.weights if weight.name.startswith("lora_")]
+        if ids.intersection(map(id, adapters)) and not any(np.any(e.numpy()) for e in adapters):
+            raise ValueError(
+                f"Both LoRA adapters of the {describe(layer)} are all zeros, so they would add "
+                "nothing to the sharpness or the uncertainty. Keras merges adapters into the "
+                "kernel when it saves a model, and loads them as zeros. Use the model as it was "
+                "before saving: `get_weights` and `set_weights` keep the adapters, and so does a "
+                "saved posterior. Or pass a `subset` without them."
+            )
 
 
 def weights_are_finite(model: keras.Model) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._base.warnings import warn
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.seen import Seen
 from keras_ctk._decisions.scores import Scores
@@ -20,7 +21,7 @@ from keras_ctk._likelihoods import likelihood_from_config
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._network.call import PureModel
 from keras_ctk._network.copying import vocabularies
-from keras_ctk._network.model_structure import plain_outputs, same_outputs
+from keras_ctk._network.model_structure import MaskHandling, plain_outputs, same_outputs
 from keras_ctk._network.network import Reading
 from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.divergence import Divergence
@@ -102,6 +103,7 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         "rows": stored_inputs.encode(rows, "rows", groups["inputs"]),
         "routes": linear.products.passed(),
         "platform": _PLATFORM,
+        "masks": linear.structure.mask_handling._asdict(),
         "columns": posterior.columns,
         "guarantee_ended": posterior.guarantee_ended,
         "difference_step": predictor.difference_step,
@@ -117,7 +119,10 @@ def from_arrays(
     space: Space,
 ) -> Posterior:
     """Returns the posterior around the stored weights. The model's own stay as they are."""
-    pure, x = PureModel(model), stored_inputs.decode(facts["witness"], groups["inputs"])
+    # Formats 1 and 2 record no mask handling: they recovered no mask, and did not imitate cuDNN.
+    masks = MaskHandling(**{name: tuple(each) for name, each in facts.get("masks", {}).items()})
+    pure = PureModel(model, masks.zeroed)
+    x = stored_inputs.decode(facts["witness"], groups["inputs"])
     values = _values(pure, numbered(groups["weights"]))
     if not same_outputs(numbered(groups["witness"]), plain_outputs(pure, values, x), 1e-2):
         raise ValueError(
@@ -125,7 +130,13 @@ def from_arrays(
             "posterior was fitted to. Build it with the same layers and the same `adapt`."
         )
     likelihoods = [likelihood_from_config(**each) for each in facts["likelihoods"]]
-    structure = structure_of(model, x)
+    structure = structure_of(model, x, masks)
+    if "masks" not in facts and any(head.lost_mask for head in structure.heads):
+        warn(
+            "An earlier release saved this posterior, and did not see the mask of its outputs. "
+            "Unless sample weights or `ignore_class` marked the padding, it counted as labels, and "
+            "no guarantee holds for the real positions. Call `fit` and `conformalize` again."
+        )
     given = for_each_head("likelihood", options.likelihood, structure.heads, shared=True)
     likelihoods = [each.with_argument(arg) for each, arg in zip(likelihoods, given, strict=True)]
     pairs = zip(facts["logits"], likelihoods, strict=True)

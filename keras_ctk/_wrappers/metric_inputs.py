@@ -13,6 +13,8 @@ from keras_ctk._likelihoods.labels import same_but_for_ones
 from keras_ctk._likelihoods.predictive import Prediction, Region
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network import internals
+from keras_ctk._network.masks import unmarked_padding
+from keras_ctk._network.running_step import padding_in_running_step
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,14 @@ def read(
     """Returns what a wrapper attached, or else reads the output of a plain classifier."""
     if extra := attached(y_pred):
         return extra.scored
-    mask, cached = internals.mask_of(y_pred), internals.logits_of(y_pred)
+    cached = internals.logits_of(y_pred)
     output, y = (tf.cast(tensor, tf.float64) for tensor in (y_pred, y_true))
+    by_weight = tuple(getattr(sample_weight, "shape", ()))[1:] not in ((), (1,))
+    marked = by_weight or ignore_class is not None
+    mask = _mask(y_pred, marked) if multi_label or output.shape.rank > 2 else None
+    mask = internals.mask_of(y_pred) if mask is None else mask
+    if multi_label and mask is not None and mask.shape.rank == output.shape.rank:
+        output, y = output[..., None], tf.reshape(y, tf.shape(output))[..., None]
     output = output[:, None] if output.shape.rank == 1 else output
     count, width = tf.shape(output)[0], output.shape[-1]
     binary = multi_label or width == 1
@@ -121,6 +129,15 @@ def read(
     return Scored(
         likelihood, Prediction(p, logits=logits, mask=tf.cast(present > 0, p.dtype)), y, present
     )
+
+
+def _mask(y_pred: Tensor, marked: bool) -> Tensor | None:
+    """Returns the mask that Keras may have dropped. `marked` is whether the user gave one too."""
+    padding = padding_in_running_step(y_pred) if tf.is_tensor(y_pred) else None
+    if padding and padding.mask is None and y_pred.shape.rank > 2 and not marked:
+        remedy = "Keras hands sample weights only to `weighted_metrics`."
+        raise unmarked_padding("the predictions", padding.lost_in, remedy)
+    return padding and padding.mask
 
 
 def _log(p: Tensor) -> Tensor:

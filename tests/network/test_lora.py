@@ -5,9 +5,11 @@ import numpy as np
 import problems
 import pytest
 import zoo
+from keras import layers
 
 import keras_ctk as ctk
 from keras_ctk._network import copying
+from keras_ctk._network.suitability import check_adapters
 
 pytestmark = pytest.mark.xdist_group("lora_inside_attention")
 
@@ -40,3 +42,44 @@ def test_a_config_keeps_which_weights_train_around_the_adapters():
     assert [(w.name, w.shape, w.trainable) for w in rebuilt.weights] == [
         (w.name, w.shape, w.trainable) for w in model.weights
     ]
+
+
+def test_adapters_that_keras_has_reset_are_refused(tmp_path):
+    case = zoo.get("lora")
+    case.model.save(tmp_path / "a.keras")
+    model = keras.saving.load_model(tmp_path / "a.keras")
+    np.testing.assert_allclose(model(case.x), case.model(case.x), atol=1e-6)
+    with pytest.raises(ValueError, match=r"LoRA adapters.*all zeros.*set_weights"):
+        ctk.connectivity_sharpness(model, case.x)
+    with pytest.raises(ValueError, match="LoRA adapters"):
+        ctk.ConnectivityLaplace(model).fit(case.x, case.y, verbose=0)
+    check_adapters(model, model.layers[-2].weights)  # A subset without them is as it was.
+    model.set_weights(case.model.get_weights())
+    check_adapters(model, model.trainable_weights)
+
+
+class Subclassed(keras.Model):
+    """Its config does not build it."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.embed, self.attend = layers.Embedding(7, 2), layers.MultiHeadAttention(1, 2)
+
+    def call(self, x):
+        embedded = self.embed(x["tokens"])
+        return self.attend(embedded, embedded)[:, 0]
+
+    def get_build_config(self):
+        return None
+
+
+@pytest.mark.exhaustive
+def test_lora_inside_a_model_that_only_a_call_builds(tmp_path):
+    model, x = Subclassed(), {"tokens": zoo.tokens()}
+    model(x)
+    model.attend.value_dense.enable_lora(1)
+    zoo.shake(model)
+    bayes = ctk.ConnectivityLaplace(model, method="exact", likelihood="gaussian", noise_scale=1.0)
+    problems.fit(bayes, x, zoo.normal(2)).save(tmp_path / "a.keras")
+    loaded = keras.saving.load_model(tmp_path / "a.keras", {"Subclassed": Subclassed})
+    np.testing.assert_allclose(problems.variance(loaded, x), problems.variance(bayes, x), rtol=1e-5)

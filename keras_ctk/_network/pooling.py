@@ -1,0 +1,77 @@
+"""Max-pooling whose derivatives are exact.
+
+XLA's second derivative of max-pooling, which every Jacobian-vector product uses, finds the maximum
+of a window in bfloat16, and so often follows the wrong element. TensorFlow's first derivative of 3D
+pooling on a CPU can count every element that ties for the maximum. Here the position of each
+maximum is found once, without any derivative, and the pooling is a `gather` at those positions.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_ctk._base.types import Tensor
+from keras_ctk._network import internals
+
+
+@contextlib.contextmanager
+def pooling_by_gathering(only_3d: bool = False) -> Iterator[None]:
+    """Replace the operations behind all of Keras's and TensorFlow's max-pooling, in this thread."""
+    with internals.MODEL_LOCK, contextlib.ExitStack() as stack:
+        for owner, name in internals.MAX_POOLS:
+            if not only_3d or "3d" in name.lower():
+                pool = functools.partial(_max_pool, getattr(owner, name))
+                stack.enter_context(internals.replaced(owner, name, pool))
+        yield
+
+
+def _max_pool(
+    original: Callable[..., Tensor],
+    input: Tensor,
+    ksize: Any,
+    strides: Any,
+    padding: str,
+    **options: Any,
+) -> Tensor:
+    x = tf.convert_to_tensor(input)
+    given = {"ksize": ksize, "strides": strides, "padding": padding, **options}
+    sizes, steps = (tf.get_static_value(each) for each in (ksize, strides))
+    if sizes is None or steps is None or not x.dtype.is_floating:
+        return original(input=x, **given)
+    # It checks the arguments and gives the shape. Nothing reads its result, so no graph runs it.
+    result_shape = original(input=tf.stop_gradient(x), **given).shape
+    shape = list(keras.ops.shape(x))
+    # From the last axis on, so that a tie goes to the first element in row-major order.
+    for axis in reversed(range(len(shape))):
+        size, step, length = int(sizes[axis]), int(steps[axis]), shape[axis]
+        if size == step == 1:
+            continue
+        if padding == "SAME":
+            count = (length + step - 1) // step
+            before = tf.maximum((count - 1) * step + size - length, 0) // 2
+        else:
+            before, after = (options.get("explicit_paddings") or [0] * 10)[2 * axis :][:2]
+            count = (length + before + after - size) // step + 1
+        # In place of padding a window repeats the element at the edge, which keeps its maximum.
+        windows = step * tf.range(count)[:, None] + tf.range(size) - before
+        x = _maxima(x, shape, axis, tf.clip_by_value(windows, 0, length - 1))
+        shape[axis] = count
+    x = tf.reshape(x, shape)
+    x.set_shape(result_shape)
+    return x
+
+
+def _maxima(x: Tensor, shape: list[Any], axis: int, windows: Tensor) -> Tensor:
+    """The first maximum of each window, flattened. A row of `windows` has positions on `axis`."""
+    outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    values = tf.gather(tf.reshape(tf.stop_gradient(x), [outer, length, inner]), windows, axis=1)
+    smaller = values < tf.reduce_max(values, 2, keepdims=True)
+    first = tf.reduce_min(tf.where(smaller, length, windows[..., None]), 2)
+    places = (tf.range(outer)[:, None, None] * length + first) * inner + tf.range(inner)
+    # Along axis 0 the derivative would be sparse, which forward mode does not take.
+    return tf.gather(tf.reshape(x, [1, -1]), tf.reshape(places, [-1]), axis=1)
