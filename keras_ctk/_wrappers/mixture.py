@@ -112,8 +112,13 @@ class Mixture(Deciding):
     def save(self, *args: Any, **kwargs: Any) -> None:
         """Writes a `.keras` file, as a wrapper's `save` does."""
         super().save(*args, **kwargs)
-        for each in self._members:
-            each._warn_if_not_loadable()
+
+    def _unserialised_objects(self) -> dict[str, Any]:
+        return {k: v for each in self._members for k, v in each._unserialised_objects().items()}
+
+    def _check_rebuilt(self, rebuilt: Self) -> None:
+        for member, copy in zip(self._members, rebuilt._members, strict=True):
+            member._check_rebuilt(copy)
 
     def save_own_variables(self, store: Any) -> None:
         fitted = self._fitted()

@@ -13,9 +13,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ctk._base.warnings import warn
 from keras_ctk._jacobian.linearisation import Space
 from keras_ctk._likelihoods.choice import argument_as_text, argument_from_text
+from keras_ctk._likelihoods.families.custom import Custom, function_name
 from keras_ctk._network import copying
 from keras_ctk._network.call import PureModel
 from keras_ctk._network.model_structure import plain_outputs, same_outputs
@@ -109,8 +109,9 @@ class StoredWrapper(Deciding):
 
         Raises:
             FileExistsError: If the file exists and `overwrite` is False.
-            ValueError: If the path asks for the legacy HDF5 format, or if the model accepts no
-                made-up input and `include_examples` is False.
+            ValueError: If the path asks for the legacy HDF5 format, if Keras could not load the
+                file even with its `custom_objects`, or if the model accepts no made-up input and
+                `include_examples` is False.
 
         Example:
             >>> bayes.save("bayes.keras")
@@ -118,14 +119,6 @@ class StoredWrapper(Deciding):
             True
         """
         super().save(filepath, overwrite, zipped, include_examples=include_examples, **kwargs)
-        self._warn_if_not_loadable()
-
-    def _warn_if_not_loadable(self) -> None:
-        if reason := self._cannot_be_rebuilt():
-            warn(
-                f"The file was written, and may not load: {reason} Check that it does, or use "
-                "`save_weights`, and `load_weights` on a wrapper of the same model."
-            )
 
     def get_config(self) -> dict[str, Any]:
         model, options, fitted = self._setup.model, self._setup.options, self._fitted_or_none()
@@ -160,6 +153,7 @@ class StoredWrapper(Deciding):
         model = copying.from_config(config["model"], custom_objects=custom_objects)
         if config["inputs"] and not (model.built and len(model.weights) > max(config["trainable"])):
             model(_blank(config["inputs"]))
+            copying.restore_lora(model, config["model"])
         trainable = [model.weights[n] for n in config["trainable"]]
         if list(map(id, trainable)) != list(map(id, model.trainable_weights)):
             model.trainable = True  # As it was at `fit`, whatever was frozen later.
@@ -201,17 +195,23 @@ class StoredWrapper(Deciding):
                 loaded = stored_posterior.from_arrays(facts, groups, model, options, self._space)
                 self._state.fitted = loaded.following(self._state.fitted)
 
-    def _cannot_be_rebuilt(self) -> str:
-        if (fitted := self._fitted_or_none()) is None:
-            return ""
-        x, outputs = stored_posterior.reference_inputs(fitted.predictor.linear, may_be_real=True)
-        try:
-            copy = copying.copy_of(self._setup.model, snapshot_weights(fitted.predictor.linear), x)
-            pure = PureModel(copy)
-            same = same_outputs(outputs, plain_outputs(pure, pure.snapshot(), x), 1e-2)
-        except ValueError as error:
-            return str(error)
-        return "" if same else "Rebuilt from its config, the model is another function."
+    def _unserialised_objects(self) -> dict[str, Any]:
+        given = tf.nest.flatten(self._setup.options.likelihood)
+        return {function_name(e): e.make_distribution for e in given if isinstance(e, Custom)}
+
+    def _check_rebuilt(self, rebuilt: Self) -> None:
+        model, copy, fitted = self._setup.model, rebuilt._setup.model, self._fitted_or_none()
+        copy.set_weights(
+            snapshot_weights(fitted.predictor.linear) if fitted else model.get_weights()
+        )
+        copying.restore_adapted(copy, copying.adapted_state(model))
+        if fitted:
+            x, outputs = stored_posterior.reference_inputs(
+                fitted.predictor.linear, may_be_real=True
+            )
+            pure = PureModel(copy, fitted.predictor.linear.structure.pure.zeroed)
+            if not same_outputs(outputs, plain_outputs(pure, pure.snapshot(), x), 1e-2):
+                raise ValueError("rebuilt from its config, the model is another function")
 
 
 def _plain(value: Any) -> Any:
