@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_ctk._base import arguments
-from keras_ctk._bounds.independence import warn_if_repeated
+from keras_ctk._bounds.independence import check_not_repeated, input_hashes
 from keras_ctk._bounds.result import Bound
 from keras_ctk._callbacks.capture_batches import on_next_train_step
 from keras_ctk._callbacks.final_weights import LoggingCallback
@@ -88,7 +88,7 @@ class BoundCallback(LoggingCallback):
             reading = expected_inputs(self.model), self._steps, self._bounder.batch_size
             self._examples = open_examples(self._data, *reading)
             if self._steps is not None:
-                warn_if_repeated(self._examples)
+                check_not_repeated(input_hashes(self._examples))
         if self.model.built and weights_are_finite(self.model):
             self._bounder.prepare(self.model, self._examples)  # Refuses before an epoch is spent.
         self._overlap = TrainingOverlap(self._examples)

@@ -22,13 +22,7 @@ def training_and_validation(
     """`data` is `(x, y, sample_weight)`. A split holds out the same examples as Keras's does."""
     examples = open_examples(data, expected, steps, batch_size, "steps_per_epoch")
     if not validation_split:
-        if validation_data is None:
-            return examples, None
-        given = validation_data
-        if isinstance(given, list) and not is_list_of_batches(given, expected):
-            given = tuple(given)
-        held_out = open_examples(given, expected, validation_steps, batch_size, "validation_steps")
-        return examples, held_out
+        return examples, open_validation(validation_data, expected, validation_steps, batch_size)
     if validation_data is not None or steps is not None or examples.arrays is None:
         raise ValueError(
             "`validation_split` is for arrays, without `validation_data` or `steps_per_epoch`. "
@@ -43,3 +37,14 @@ def training_and_validation(
         )
     first, last = (examples.arrays.take(part) for part in (slice(cut), slice(cut, None)))
     return Examples(from_arrays(first)), Examples(from_arrays(last))
+
+
+def open_validation(
+    data: Any, expected: Expected, steps: int | None, batch_size: int | None
+) -> Examples | None:
+    """Opens the argument `validation_data`, in which Keras reads a list as it does a tuple."""
+    if isinstance(data, list) and not is_list_of_batches(data, expected):
+        data = tuple(data)
+    if data is None:
+        return None
+    return open_examples(data, expected, steps, batch_size, "validation_steps")

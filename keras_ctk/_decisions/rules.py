@@ -112,8 +112,8 @@ class Decisions:
         if self.known is None:
             raise RuntimeError(
                 "`familiarity` compares inputs with the validation data, and this posterior keeps "
-                "none. Call `fit` with `validation_data=(x_val, y_val)` or `validation_split`: for "
-                "each member of a mixture, and again after `update`."
+                "none. Call `fit` with `validation_data=(x_val, y_val)` or `validation_split`. "
+                "In a mixture, each member needs that."
             )
         self.known.warn_if_conservative()
         return partial(self.known.p_values, self.ensemble)

@@ -20,11 +20,12 @@ class Fitted:
     """All that a prediction or a decision reads, whatever kind of predictor it comes from.
 
     Attributes:
-        seen: A record of the examples that were fitted or tuned on, by which to recognise them.
+        seen: A record of the examples that are in the posterior, by which to recognise them.
         familiarity: What `familiarity` compares inputs with, if there was validation data.
         columns: The column names of the data frames that were fitted on.
         scores: The scores of `conformalize`, if it has been called.
         kl: The KL divergence from the prior, if a compiled metric needs it.
+        tuned_on: The same record of the validation examples, which `update` may still take in.
         guarantee_ended: Whether there were conformal scores that no longer apply, and the user has
             neither renewed the guarantee nor given it up.
     """
@@ -36,6 +37,7 @@ class Fitted:
     columns: Columns = ()
     scores: Scores | None = None
     kl: Divergence | None = None
+    tuned_on: Seen = field(default_factory=Seen, kw_only=True)
     guarantee_ended: bool = field(default=False, kw_only=True)
 
     def with_aggregate_familiarity(self) -> Self:

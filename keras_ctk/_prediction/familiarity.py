@@ -45,6 +45,7 @@ class Reference:
         summary: The aggregates of the examples' features.
         scores: (n, scores). Each column is sorted by itself, so that a row is no example's.
         surprise: (n,), in a random order that is the same for the same examples.
+        distance_surprise: The part of that which comes from the two distances between features.
         data: A checksum of the examples in that order.
         has_examples: Whether it was read from format 2, and so holds single examples' features.
     """
@@ -53,6 +54,7 @@ class Reference:
     summary: FeatureSummary
     scores: Array
     surprise: Array
+    distance_surprise: Array
     data: int
     has_examples: bool = False
 
@@ -69,8 +71,12 @@ class Reference:
         places = np.argsort(order)[copy_of]
         rows = np.argsort(places, kind="stable")
         scores = np.c_[distances[places], uncertainties][rows].astype(np.float32)
-        surprise = _surprise(scores, scores, new=False).numpy()
-        return cls(wide, summary, _sorted_and_blurred(scores, rng), surprise, digest(keys[rows]))
+        blurred = _sorted_and_blurred(scores, rng)
+        return cls(wide, summary, blurred, *_own_surprises(scores), digest(keys[rows]))
+
+    def by_features_alone(self) -> "Reference":
+        """Returns it without the uncertainties, which an update of the posterior makes stale."""
+        return replace(self, wide={}, scores=self.scores[:, :2], surprise=self.distance_surprise)
 
     def without_examples(self) -> "Reference":
         """Returns itself, or for a reference from format 2 one that is made from its examples."""
@@ -88,7 +94,9 @@ class Reference:
         if self.has_examples:
             return own | {"features": self.summary.centres, "largest": self.summary.scale}
         summary = {name: getattr(self.summary, name) for name in _SUMMARY}
-        return own | summary | {"surprise": self.surprise}
+        return (
+            own | summary | {"surprise": self.surprise, "distance_surprise": self.distance_surprise}
+        )
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Reference":
@@ -96,14 +104,15 @@ class Reference:
         scores, data = arrays["scores"], int(arrays["data"])
         if "features" not in arrays:
             summary = FeatureSummary(**{name: arrays[name] for name in _SUMMARY}, neighbour=1)
-            return cls(wide, summary, scores, arrays["surprise"], data)
+            return cls(wide, summary, scores, arrays["surprise"], arrays["distance_surprise"], data)
         summary = FeatureSummary.of_format_2(arrays["features"], arrays["largest"])
-        return cls(wide, summary, scores, _surprise(scores, scores, new=False).numpy(), data, True)
+        return cls(wide, summary, scores, *_own_surprises(scores), data, True)
 
     def surprise_at(self, likelihoods: Sequence[Likelihood], heads: list[Uncalibrated]) -> Tensor:
         """Returns the surprise of each example in a batch of new ones."""
-        distances = self.summary.distances(heads[0].features)
-        scores = tf.concat([distances, _uncertainties(self.wide, likelihoods, heads)], -1)
+        scores = self.summary.distances(heads[0].features)
+        if self.wide:
+            scores = tf.concat([scores, _uncertainties(self.wide, likelihoods, heads)], -1)
         # Only an export sees NaN, since it cannot refuse it.
         is_finite = tf.reduce_all(tf.math.is_finite(scores), -1)
         return tf.where(is_finite, _surprise(self.scores, scores, new=True), _LARGEST)
@@ -125,6 +134,9 @@ class Familiarity:
 
     def without_examples(self) -> "Familiarity":
         return Familiarity([each.without_examples() for each in self.references])
+
+    def by_features_alone(self) -> "Familiarity":
+        return Familiarity([each.by_features_alone() for each in self.references])
 
     def warn_if_conservative(self) -> None:
         if not self._same_data:
@@ -198,14 +210,21 @@ def _surprise(known: Array, scores: Tensor, new: bool) -> Tensor:
     for i in range(3, len(p), 2):  # A variance is unusual in either direction.
         p[i] = tf.minimum(2 * tf.minimum(p[i], _p_value(-known[:, i], -scores[:, i], new)), 1)
     logs = -tf.math.log(p)
-    return logs[0] + logs[1] + 2 * tf.reduce_mean(logs[2:], 0)
+    return logs[0] + logs[1] + (2 * tf.reduce_mean(logs[2:], 0) if len(p) > 2 else 0)
+
+
+def _own_surprises(scores: Array) -> tuple[Array, Array]:
+    """Returns the known examples' surprise from all the scores, and from the distances alone."""
+    every, distances = (_surprise(each, each, new=False) for each in (scores, scores[:, :2]))
+    return every.numpy(), distances.numpy()
 
 
 def _p_value(known: Array, scores: Tensor, new: bool) -> Tensor:
     """Returns the share of the known scores that are at least as large. A `new` one counts too."""
     ordered = np.sort(known).astype(float)
     below = tf.searchsorted(ordered, scores - _ROUNDING * tf.abs(scores))
-    return tf.cast(len(known) + int(new) - below, tf.float64) / (len(known) + 1)
+    # A graph would multiply by the reciprocal, and 10/200 could then fall on either side of 0.05.
+    return tf.gather(np.arange(len(known) + 2) / (len(known) + 1), len(known) + int(new) - below)
 
 
 def _sorted_and_blurred(scores: Array, rng: np.random.Generator) -> Array:

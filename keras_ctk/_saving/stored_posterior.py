@@ -84,6 +84,7 @@ def to_arrays(posterior: Posterior) -> tuple[dict[str, Any], Groups]:
         "witness": {str(n): output for n, output in enumerate(outputs)},
         "inputs": {},
         "seen": posterior.seen.to_arrays(),
+        "tuned_on": posterior.tuned_on.to_arrays(),
         "conformal": {} if posterior.scores is None else posterior.scores.to_arrays(),
     }
     if posterior.familiarity:
@@ -174,7 +175,10 @@ def from_arrays(
         linear, likelihoods, covariance, mean, calibrations, noises, options.memory_budget, step
     )
     kl = facts["kl"] and Divergence(*facts["kl"])
-    seen = Seen.from_arrays(groups["seen"])
+    seen, tuned_on = (Seen.from_arrays(groups[name]) for name in ("seen", "tuned_on"))
+    if "1.hashes" in groups["seen"] and report.get("tuned"):  # Format 2 lists those hashes second.
+        training, validation, *updates = seen.others
+        seen, tuned_on = Seen(others=(training, *updates)), Seen(others=(validation,))
     scores = Scores.from_arrays(groups["conformal"]) if groups["conformal"] else None
     known = Familiarity([Reference.from_arrays(kept)]) if (kept := groups["familiarity"]) else None
     report = report_of(predictor, **report)
@@ -188,6 +192,7 @@ def from_arrays(
         scores,
         kl,
         facts["log_evidence"],
+        tuned_on=tuned_on,
         guarantee_ended=facts.get("guarantee_ended", False),
     )
 

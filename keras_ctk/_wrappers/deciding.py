@@ -13,8 +13,8 @@ import numpy as np
 
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Array, Verbose
-from keras_ctk._base.warnings import warn
 from keras_ctk._bounds.errors import position_shares
+from keras_ctk._bounds.independence import check_not_repeated
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.seen import Seen, example_hashes
 from keras_ctk._decisions import selection
@@ -447,16 +447,13 @@ def _scores(inputs: Inputs, seed: int) -> tuple[Scores, int]:
     several = [len(h.shape) > 1 or h.positions_last for h in fitted.ensemble.signature.heads]
     scores = collect(batches(), several, seed)
     found = np.concatenate(keys)
-    if share := fitted.seen.share_of(Seen.of(keys)):
+    if share := Seen.pooled([fitted.seen, fitted.tuned_on]).share_of(Seen.of(keys)):
         raise ValueError(
             f"About {share:.0%} of these examples are ones that the posterior was fitted or "
             "tuned on, so their scores are too good. Pass examples that nothing has seen."
         )
-    if inputs.steps is not None and len(np.unique(found)) < 0.99 * len(found):
-        warn(
-            f"Only {len(np.unique(found)):,} of the {len(found):,} examples differ. If the data "
-            "repeats, the guarantees are invalid: leave out `repeat()`, or lower `steps`."
-        )
+    if inputs.steps is not None:
+        check_not_repeated(found)
     return scores, len(found)
 
 

@@ -13,7 +13,7 @@ from keras_ctk._bounds.held_out import check_boundable
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.columns import check_columns, columns_of
 from keras_ctk._data.examples import Examples, open_examples
-from keras_ctk._data.holdout import training_and_validation
+from keras_ctk._data.holdout import open_validation, training_and_validation
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.seen import Seen
@@ -137,7 +137,7 @@ class Wrapper(StoredWrapper):
             replace(curvature.labeller, class_weight=class_weight),
         )
         # This also refuses bad validation labels now, and not after the solve.
-        seen = curvature.seen(validation) if validation else Seen()
+        tuned_on = curvature.seen(validation) if validation else Seen()
         curvature = replace(curvature, labeller=labeller).with_features().with_totals()
         if self._needs.kl:
             check_boundable(curvature)
@@ -151,7 +151,7 @@ class Wrapper(StoredWrapper):
             + ", ".join(each.name for each in curvature.likelihoods)
         )
         fitted, scales = fit_posterior(curvature, prior, method, options.shift_mean, validation)
-        fitted = replace(fitted, seen=curvature.seen() + seen)
+        fitted = replace(fitted, seen=curvature.seen(), tuned_on=tuned_on)
         if validation is None:
             diagnostics.warn_about_noise(curvature, scales)
             diagnostics.warn_if_underconfident(curvature, fitted.predictor)
@@ -215,14 +215,16 @@ class Wrapper(StoredWrapper):
         batch_size: int | None = None,
         sample_weight: Any = None,
         class_weight: Mapping[int, float] | None = None,
+        validation_data: Any = None,
         steps: int | None = None,
+        validation_steps: int | None = None,
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         verbose: Verbose = "auto",
     ) -> keras.callbacks.History:
         """Takes in new data, with the present posterior as its prior and without the old data.
 
         The mean moves towards the new labels, whatever `shift_mean` was. The weights that the
-        network is linearised at, the scales and the calibration stay.
+        network is linearised at stay. If it fails, the previous posterior stays as it was.
 
         Args:
             x: The new data, in any form that `fit` takes.
@@ -230,7 +232,11 @@ class Wrapper(StoredWrapper):
             batch_size: The most examples to compute on at once.
             sample_weight: How many times each example, or each position in it, counts.
             class_weight: A dict of such a weight for each class.
+            validation_data: Held-out data like the new data. It tunes the noise, the spread and the
+                temperature again, and renews `familiarity`. Without it those scales stay, and
+                `familiarity` goes on with the network's features alone.
             steps: How many batches to read once and keep, as `steps_per_epoch` does for `fit`.
+            validation_steps: How many batches of `validation_data` to read once and keep.
             callbacks: Keras callbacks. They see each step of the solver as an epoch.
             verbose: 0 to print nothing.
 
@@ -240,7 +246,8 @@ class Wrapper(StoredWrapper):
         Raises:
             RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
             ValueError: If the method is `"rto"` or the likelihood is `"student_t"`, which cannot
-                be updated, or if the data does not suit the model.
+                be updated, if the data does not suit the model, or if the posterior already has
+                these examples.
 
         Example:
             >>> before = bayes.uncertainty(x_test).epistemic
@@ -253,19 +260,20 @@ class Wrapper(StoredWrapper):
             earlier = self._fitted()
             signature, likelihoods = earlier.ensemble.signature, earlier.ensemble.likelihoods
             signature.check_unchanged()
-            check_columns(x, earlier.columns)
+            for data in (x, validation_data):
+                check_columns(data, earlier.columns)
             expected = self._expected_inputs()
             examples = open_examples((x, y, sample_weight), expected, steps, batch_size)
+            validation = open_validation(validation_data, expected, validation_steps, batch_size)
             require_labels(examples.probe)
             linear = earlier.predictor.linear.checked_on(examples.probe.x)
             labeller = Labeller(signature, likelihoods, class_weight)
             settings = options.settings(linear, likelihoods, batch_size)
-            curvature = Curvature(linear, labeller, examples, settings, progress).with_features()
+            curvature = Curvature(linear, labeller, examples, settings, progress)
             progress.begin(f"Updating the posterior with {examples.count:,} examples")
-            fitted = update_posterior(earlier, curvature, options.prior(), self._needs.kl)
-            seen = earlier.seen + curvature.seen()
-            progress.end()
-            self._state.fitted = replace(fitted, seen=seen, columns=earlier.columns).following(
-                self._state.fitted
+            fitted = update_posterior(
+                earlier, curvature, options.prior(), self._needs.kl, validation
             )
+            progress.end()
+            self._state.fitted = fitted.following(earlier)
         return progress.history

@@ -77,7 +77,7 @@ class Mixture(Deciding):
             self._state.fitted = fitted = Fitted(
                 Ensemble(*(each.predictor for each in members)),
                 mixture_report([each.report for each in members], self._loaded.num_conformal),
-                Seen.pooled(each.seen for each in members),
+                Seen.pooled(seen for each in members for seen in (each.seen, each.tuned_on)),
                 pooled([each.familiarity for each in members]),
                 members[0].columns,
                 self._loaded.scores,

@@ -8,9 +8,10 @@ import keras
 from keras_ctk._base import arguments
 from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Verbose
-from keras_ctk._bounds import errors, independence
+from keras_ctk._bounds import errors
 from keras_ctk._bounds.certificate import bound_error
 from keras_ctk._bounds.held_out import check_boundable
+from keras_ctk._bounds.independence import check_not_repeated, check_not_seen, input_hashes
 from keras_ctk._bounds.result import Bound
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.examples import Examples, chained, open_examples
@@ -153,6 +154,7 @@ def pac_bayes_bound(
 
     Raises:
         ValueError: If the model is a regression or has several outputs, or a weight is not 0 or 1.
+            Also if the held-out examples repeat, or are in `prior_data`.
         MemoryError: If the method would not fit in `memory_budget`.
 
     Example:
@@ -169,8 +171,8 @@ def pac_bayes_bound(
     expected, batch_size = expected_inputs(model), bounder.batch_size
     unseen, seen = open_examples((x, y, sample_weight), expected, steps, batch_size), None
     if steps is not None:
-        independence.warn_if_repeated(unseen)
+        check_not_repeated(input_hashes(unseen))
     if prior_data is not None:
         seen = open_examples(prior_data, expected, prior_steps, batch_size, "prior_steps")
-        independence.warn_if_seen(unseen, seen)
+        check_not_seen(input_hashes(unseen), input_hashes(seen))
     return bounder(model, unseen, seen, bounder.delta, verbose)

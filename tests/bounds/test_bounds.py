@@ -334,10 +334,15 @@ def test_the_callback_spends_less_delta_on_each_look_across_fits():
 def test_repeated_and_seen_examples_are_pointed_out():
     model, x = threshold_model(), np.linspace(-1, 1, 20, dtype="float32")[:, None]
     endless = tf.data.Dataset.from_tensor_slices((x, x > 0)).repeat().batch(32)
-    with pytest.raises(ctk.ReliabilityWarning, match="Only 20 of the 96"):
+    with pytest.raises(ValueError, match="Only 20 of the 96"):
         ctk.pac_bayes_bound(model, endless, steps=3)
     with pytest.raises(ctk.ReliabilityWarning, match=r"100% .* in `prior_data`"):
         ctk.pac_bayes_bound(model, x, x > 0, prior_data=endless, prior_steps=1)
+    with pytest.raises(ValueError, match=r"100% .* in `prior_data`"):
+        ctk.pac_bayes_bound(model, x, x > 0, prior_data=(x, x > 0))
+    few = np.random.default_rng(0).choice(x[:, 0], (3, 32, 1))
+    with pytest.raises(ctk.ReliabilityWarning, match="of the 96"):  # Chance explains these.
+        ctk.pac_bayes_bound(model, ((each, each > 0) for each in few), steps=3)
 
 
 def test_the_holdout_bound_is_for_the_network_in_its_own_precision():

@@ -124,7 +124,7 @@ def test_memory_is_bounded_and_weightless_examples_are_left_out(monkeypatch):
 
 def test_without_validation_data_it_says_what_to_pass(tmp_path):
     x, y = DATA["regression"](50, seed=1)
-    bayes = fitted("regression", (x, y))
+    bayes = fitted("regression", None)
     bayes.update(x[:5] + 1, y[:5], verbose=0)
     for each in (bayes, fitted("regression", None)):
         assert each.report.stored_features == 0

@@ -1,5 +1,7 @@
 """Sequential Bayes."""
 
+import pickle
+
 import numpy as np
 import oracle
 import problems
@@ -81,3 +83,39 @@ def test_what_update_refuses():
         bayes.update(p.x, p.y)
     with pytest.raises(ValueError, match=r"exact.*diagonal.*low_rank"):
         problems.fit(bayes, p.x, p.y).update(p.x, p.y)
+
+
+def test_data_that_the_posterior_has_is_refused_and_data_that_it_was_tuned_on_is_not():
+    p, validation = problems.regression(), problems.regression_data(60, seed=1)
+    bayes = ctk.ConnectivityLaplace(p.model, method="exact", **SCALES)
+    before = moments(problems.fit(bayes, p.x, p.y, validation_data=validation), p.x_test)
+    for wrapper in (bayes, pickle.loads(pickle.dumps(bayes))):
+        with pytest.raises(ValueError, match=r"100% of these examples are already.*`fit`"):
+            wrapper.update(p.x[::-1], p.y[::-1], verbose=0)
+    with pytest.raises(ValueError, match="of `validation_data` is in the posterior"):
+        bayes.update(*validation, validation_data=validation, verbose=0)
+    np.testing.assert_array_equal(moments(bayes, p.x_test), before)
+    bayes.update(*validation, verbose=0)
+    assert np.all(moments(bayes, p.x_test)[1] < before[1])
+    with pytest.raises(ValueError, match="already in the posterior"):
+        bayes.update(*validation, verbose=0)
+
+
+def test_validation_data_tunes_the_noise_again_and_familiarity_outlives_an_update():
+    def noisy(count, seed):
+        x, y = problems.regression_data(count, seed)
+        return x, y + np.random.default_rng(seed + 50).normal(size=count)
+
+    p, (x, y), validation = problems.regression(), noisy(2000, 9), noisy(400, 3)
+    bayes = ctk.ConnectivityLaplace(p.model, method="exact", noise_scale="constant")
+    problems.fit(bayes, p.x, p.y, validation_data=problems.regression_data(400, seed=1))
+    for seed, given in ((2, None), (4, validation), (5, validation)):
+        bayes.update(*noisy(500, seed), validation_data=given, verbose=0)
+        if given is None:
+            bayes = pickle.loads(pickle.dumps(bayes))
+        assert np.mean(bayes.familiarity(x) < 0.1) == pytest.approx(0.1, abs=0.05)
+        assert np.mean(bayes.familiarity(x + 8) < 0.1) > 0.8
+        lower, upper = (end[:, 0] for end in bayes.predict_interval(x, 0.9))
+        assert (np.mean((lower <= y) & (y <= upper)) > 0.86) == (given is not None)
+    with pytest.raises(ValueError, match="fitted or tuned on"):
+        bayes.conformalize(*validation, verbose=0)
