@@ -1,30 +1,46 @@
-"""Gives the examples of the wrappers' methods the names that their class's example defines."""
+"""Lets the example in a method's docstring continue the example of its class."""
 
 import doctest
 import functools
+import pkgutil
 
 import pytest
 
+# The class whose example comes first, by a part of the doctest's name.
+CONTINUED = {
+    "._wrappers.": "ConnectivityLaplace",
+    ".EWC.": "EWC",
+    ".LaplaceRegressor.": "sklearn.LaplaceRegressor",
+    ".LaplaceClassifier.": "sklearn.LaplaceClassifier",
+}
+
+
+def continued_class(item):
+    names = (name for part, name in CONTINUED.items() if part in item.name)
+    return next(names, None) if isinstance(item, pytest.DoctestItem) else None
+
 
 @functools.cache
-def names_from_the_class_example():
-    import keras_ctk as ctk
-
-    names = {}
-    for example in doctest.DocTestParser().get_examples(ctk.ConnectivityLaplace.__doc__):
+def names_from_the_example_of(name):
+    names, docstring = {}, pkgutil.resolve_name(f"keras_ctk:{name}").__doc__
+    for example in doctest.DocTestParser().get_examples(docstring):
         exec(example.source, names)
     return names
 
 
 @pytest.fixture(autouse=True)
 def _continue_the_class_example(request):
-    if isinstance(request.node, pytest.DoctestItem) and "._wrappers." in request.node.name:
-        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
-        names = names_from_the_class_example()
-        copies = {name: names[name]._frozen() for name in ("bayes", "classifier")}
-        request.node.dtest.globs.update(names | copies)
+    if name := continued_class(request.node):
+        monkeypatch = request.getfixturevalue("monkeypatch")
+        monkeypatch.chdir(request.getfixturevalue("tmp_path"))
+        # On a slow machine, a progress bar would become part of the example's output.
+        monkeypatch.setattr("keras_ctk._wrappers.progress._QUIET_SECONDS", float("inf"))
+        # An example may change a wrapper, so each gets copies of them.
+        for key, value in names_from_the_example_of(name).items():
+            is_wrapper = hasattr(type(value), "conformalize")
+            request.node.dtest.globs[key] = value._frozen() if is_wrapper else value
 
 
 def pytest_itemcollected(item):
-    if isinstance(item, pytest.DoctestItem) and "._wrappers." in item.name:
-        item.add_marker(pytest.mark.xdist_group("wrappers' examples"))
+    if name := continued_class(item):
+        item.add_marker(pytest.mark.xdist_group(name))

@@ -34,5 +34,3 @@ class FenceDoctests(griffe.Extension):
         if obj.docstring:
             # Keras writes "Example:", and griffe reads doctests only under "Examples:".
             obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
-            example = re.compile(r"^>>> .*(\n.+)*", re.MULTILINE)
-            obj.docstring.value = example.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)

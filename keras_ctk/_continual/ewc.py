@@ -106,6 +106,15 @@ class EWC(SafeSaving):
 
         Raises:
             ValueError: If LoRA was enabled on a layer after its last `consolidate`.
+
+        Example:
+            Continuing the example of the class:
+
+            >>> import tensorflow as tf
+            >>> with tf.GradientTape() as tape:
+            ...     loss = tf.reduce_mean(tf.square(model(x) - 1)) + ewc.penalty()
+            >>> tape.gradient(loss, model.trainable_weights)[0].shape
+            TensorShape([1, 1])
         """
         self._memory.check_adapters(self.model)
         terms = [each.anchor(each.variable.value) for each in self._memory.penalised()]
@@ -125,6 +134,14 @@ class EWC(SafeSaving):
         Raises:
             TypeError: If `space` is given.
             ValueError: If the data is empty or holds NaN, or labels are needed and missing.
+
+        Example:
+            Continuing the example of the class:
+
+            >>> ewc = ctk.EWC(model, strength=2.0)
+            >>> ewc.consolidate(x, likelihood="gaussian", jit_compile=False)
+            >>> ewc.num_tasks, float(ewc.penalty())
+            (1, 0.0)
         """
         if "space" in options:
             raise TypeError("`consolidate` takes no `space`: the penalty is over the weights.")
@@ -166,6 +183,13 @@ class EWC(SafeSaving):
 
         Raises:
             ValueError: If a variable of the body has changed its shape, or none is left.
+
+        Example:
+            Continuing the example of the class:
+
+            >>> larger = keras.Sequential([keras.Input((1,)), *model.layers, keras.layers.Dense(3)])
+            >>> float(ewc.transfer(larger).penalty())
+            0.25
         """
         new = type(self)(model, **self._settings)
         new._memory = self._memory.moved_to(model)

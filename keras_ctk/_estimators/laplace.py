@@ -162,6 +162,12 @@ class LaplaceRegressor(RegressorMixin, _Estimator):
             TypeError: If `build_model` is not a function that returns a Keras model.
             ValueError: If the data holds NaN or its lengths differ, if the model is not compiled,
                 or if `fit_kwargs` holds validation data or weights.
+
+        Example:
+            Continuing the example of the class:
+
+            >>> regressor.fit(x, 2 * x[:, 0]).posterior_.report.likelihood
+            'gaussian'
         """
         x, y = validate_data(self, X, y, y_numeric=True, **_FIT_CHECKS)
         if self._class_weight() is not None:
@@ -186,6 +192,12 @@ class LaplaceRegressor(RegressorMixin, _Estimator):
         Raises:
             NotFittedError: Before `fit`.
             ValueError: If `X` has other features than in `fit`.
+
+        Example:
+            Continuing the example of the class:
+
+            >>> regressor.predict(x[:3]).shape
+            (3,)
         """
         x = self._inputs(X)
         found = self.posterior_.predict_distribution(x, verbose=0)
@@ -260,6 +272,12 @@ class LaplaceClassifier(ClassifierMixin, _Estimator):
             TypeError: If `build_model` is not a function that returns a Keras model.
             ValueError: If the data holds NaN or only one class, if the model is not compiled or
                 does not suit the labels, or if a key of `class_weight` is not a label.
+
+        Example:
+            Continuing the example of the class:
+
+            >>> classifier.fit(x, np.where(x[:, 0] > 0, "up", "down")).classes_.tolist()
+            ['down', 'up']
         """
         x, y = validate_data(self, X, y, **_FIT_CHECKS)
         y = data.to_dense(y)
@@ -297,6 +315,12 @@ class LaplaceClassifier(ClassifierMixin, _Estimator):
         Raises:
             NotFittedError: Before `fit`.
             ValueError: If `X` has other features than in `fit`.
+
+        Example:
+            Continuing the example of the class:
+
+            >>> classifier.predict_proba([[-1], [0], [1]]).shape
+            (3, 2)
         """
         x = self._inputs(X)
         p = self.posterior_.predict(x, verbose=0)
@@ -319,6 +343,12 @@ class LaplaceClassifier(ClassifierMixin, _Estimator):
         Raises:
             NotFittedError: Before `fit`.
             ValueError: If `X` has other features than in `fit`.
+
+        Example:
+            Continuing the example of the class:
+
+            >>> classifier.predict([[1]]).tolist()
+            ['up']
         """
         p = self.predict_proba(X)
         if self._indicator_dtype is not None:

@@ -82,7 +82,7 @@ def test_what_update_refuses():
     with pytest.raises(RuntimeError, match="not fitted"):
         bayes.update(p.x, p.y)
     with pytest.raises(ValueError, match=r"exact.*diagonal.*low_rank"):
-        problems.fit(bayes, p.x, p.y).update(p.x, p.y)
+        problems.fit(bayes, p.x, p.y).update(p.x_test, p.y_test)
 
 
 def test_data_that_the_posterior_has_is_refused_and_data_that_it_was_tuned_on_is_not():
