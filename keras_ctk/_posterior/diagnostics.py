@@ -58,8 +58,12 @@ def warn_if_underconfident(curvature: Curvature, predictor: LinearisedPredictor)
     if not probe.size:
         return
     ensemble = Ensemble(predictor)
-    batches = ensemble.stream(Predict(), [probe], size, exact=False)
-    [predictions] = concatenate([results for _, results in batches])
+    if predictor.difference_step:  # The exact derivative would have to be traced for this alone.
+        [predictions] = concatenate(
+            [r for _, r in ensemble.stream(Predict(), [probe], size, exact=False)]
+        )
+    else:  # So few examples are not worth compiling for.
+        [predictions] = ensemble.on_tensors(Predict(), probe.x, size)
     for likelihood, found, y, weight in ensemble.scored(curvature.labeller(probe), predictions):
         counted = weight[..., 0] > 0
         if counted.sum() < 8:
