@@ -21,7 +21,7 @@ from benchmarks.shared import images, networks
 from benchmarks.shared.runs import RUNS, Run
 from benchmarks.shared.timing import compared, timed
 
-FAMILIAR, FOREIGN, NEIGHBOUR, SEEDS = 3000, 500, 10, 3
+FAMILIAR, FOREIGN, NEIGHBOUR = 3000, 500, 10
 
 
 def other_images(folder, name, shape):
@@ -133,13 +133,14 @@ def main():
     parser = images.parser(__doc__)
     parser.add_argument("uci", type=Path, help="the data folder of the `uci` benchmark")
     parser.add_argument("--only", nargs="+", choices=[*TASKS, "cost"], default=[*TASKS, "cost"])
+    parser.add_argument("--seeds", type=int, default=3, help="how many networks of each kind")
     args, path = parser.parse_args(), images.RESULTS / "familiarity.json"
     warnings.simplefilter("ignore", ctk.ReliabilityWarning)
     for name in args.only:
         if name == "cost":
             rows = {f"cost, {network}": row for network, row in cost(args).items()}
         else:
-            seeds = [measure(args, name, seed) for seed in range(SEEDS)]
+            seeds = [measure(args, name, seed) for seed in range(args.seeds)]
             rows = {
                 pair: {k: [round(float(each[pair][k]), 4) for each in seeds] for k in row}
                 for pair, row in seeds[0].items()

@@ -42,7 +42,9 @@ class Fitted:
 
     def with_aggregate_familiarity(self) -> Self:
         """Returns the state without the validation features that a file of format 2 held."""
-        known = self.familiarity and self.familiarity.without_examples()
+        if not (self.familiarity and self.familiarity.stored):
+            return self
+        known = self.familiarity.without_examples()
         return replace(self, familiarity=known, report=replace(self.report, stored_features=0))
 
     @property

@@ -45,7 +45,8 @@ class Reference:
         summary: The aggregates of the examples' features.
         scores: (n, scores). Each column is sorted by itself, so that a row is no example's.
         surprise: (n,), in a random order that is the same for the same examples.
-        distance_surprise: The part of that which comes from the two distances between features.
+        distance_surprise: The part of that which comes from the two distances between features,
+            in another such order.
         data: A checksum of the examples in that order.
         has_examples: Whether it was read from format 2, and so holds single examples' features.
     """
@@ -71,12 +72,16 @@ class Reference:
         places = np.argsort(order)[copy_of]
         rows = np.argsort(places, kind="stable")
         scores = np.c_[distances[places], uncertainties][rows].astype(np.float32)
+        surprise, of_distances = _own_surprises(scores)
+        of_distances = rng.permutation(of_distances)  # A pair of scores could identify an example.
         blurred = _sorted_and_blurred(scores, rng)
-        return cls(wide, summary, blurred, *_own_surprises(scores), digest(keys[rows]))
+        return cls(wide, summary, blurred, surprise, of_distances, digest(keys[rows]))
 
     def by_features_alone(self) -> "Reference":
         """Returns it without the uncertainties, which an update of the posterior makes stale."""
-        return replace(self, wide={}, scores=self.scores[:, :2], surprise=self.distance_surprise)
+        # The surprises are then in another order, and the checksum must tell a mixture so.
+        scores, data = self.scores[:, :2], self.data + bool(self.wide)
+        return replace(self, wide={}, scores=scores, surprise=self.distance_surprise, data=data)
 
     def without_examples(self) -> "Reference":
         """Returns itself, or for a reference from format 2 one that is made from its examples."""
@@ -141,9 +146,9 @@ class Familiarity:
     def warn_if_conservative(self) -> None:
         if not self._same_data:
             warn(
-                "The members were fitted with different validation data, or by different releases, "
-                "so the mixture's p-values are valid but too large, and raise fewer alarms. Fit "
-                "them with the same data."
+                "The members were fitted with different validation data or by different releases, "
+                "or only some were updated since. The mixture's p-values are valid but too large, "
+                "and raise fewer alarms. Give all members the same validation data."
             )
 
     def p_values(self, ensemble: Ensemble[Predictor], results: Results[Uncalibrated]) -> Tensor:

@@ -147,3 +147,15 @@ def test_copies_of_an_example_and_a_unit_of_its_own_do_not_expose_it():
     np.testing.assert_allclose(summary.covariance[0, 1:], 0, atol=1e-6)
     blurred = familiarity.Reference.of({}, features, scores, np.arange(200)).scores
     assert not np.isin(scores.astype("float32"), blurred).any()
+
+
+def test_the_two_lists_of_surprises_are_in_unrelated_orders_and_a_mixture_knows_it():
+    rng = np.random.default_rng(0)
+    given = rng.normal(size=(400, 5)), rng.random((400, 2)), np.arange(400)
+    first, second = (familiarity.Reference.of({"noise 0": np.ones(1)}, *given) for _ in range(2))
+    assert abs(np.corrcoef(first.surprise, first.distance_surprise)[0, 1]) < 0.2
+    updated = first.by_features_alone(), second.by_features_alone().by_features_alone()
+    np.testing.assert_array_equal(updated[0].surprise, updated[1].surprise)
+    familiarity.Familiarity(updated).warn_if_conservative()
+    with pytest.warns(ctk.ReliabilityWarning, match="only some were updated"):
+        familiarity.Familiarity([first, updated[1]]).warn_if_conservative()

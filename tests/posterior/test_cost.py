@@ -34,6 +34,12 @@ def test_auto_keeps_to_a_solver_where_kronecker_cannot_tell_the_noise_and_on_a_g
     assert bayes.plan(x, y, validation_split=0.1).method == "rto"
 
 
+def test_auto_takes_no_method_that_needs_examples_however_long_a_solver_takes(monkeypatch):
+    monkeypatch.setattr("keras_ctk._posterior.cost.Cost.seconds", lambda *_: 1e6)
+    case = problems.regression()
+    assert ctk.ConnectivityLaplace(case.model).plan(case.x[:20], case.y[:20]).method != "low_rank"
+
+
 def test_a_plan_is_what_fit_does_and_changes_nothing():
     case = problems.classifier()
     bayes = ctk.ConnectivityLaplace(case.model)
