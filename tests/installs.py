@@ -96,7 +96,10 @@ def main():
             subprocess.run(["make", "test", f"TESTED={run.python}"], check=True, cwd=ROOT)
         with environment(args.pythons[0]) as run:
             install(run, *map("==".join, BESIDE.items()))
-            install(run, sdist)
+            pip = [run.python, "-I", "-m", "pip", "install", "--quiet", "--no-compile", sdist]
+            done = subprocess.run(pip, stderr=subprocess.PIPE, text=True)
+            assert done.returncode == 0, done.stderr
+            assert "does not provide the extra" not in done.stderr, done.stderr
             for name, version in BESIDE.items():
                 run(
                     "-c",
