@@ -41,9 +41,6 @@ class OverClasses(Classifier):
     def classes(self, targets: Array) -> Array:
         return targets.argmax(-1)[..., None]
 
-    def temperature(self, calibration: Calibration) -> Tensor:
-        return calibration.temperature
-
     def _logits(self, mean: Tensor, root: Tensor, calibration: Calibration, draws: int) -> Tensor:
         """Returns draws of the logits as (K, B, T, draws), since K is summed fastest there."""
         dtype = mean.dtype

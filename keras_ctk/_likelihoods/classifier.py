@@ -29,6 +29,10 @@ class Classifier(Likelihood):
     def tuned_parameters(self, width: int) -> dict[str, bool]:
         return {"temperature": False, "spread": False, "bias": True}
 
+    def temperature(self, calibration: Calibration) -> Tensor:
+        """Returns what the outputs are divided by to give the logits."""
+        return calibration.temperature
+
     def served(self, prediction: Prediction) -> dict[str, Tensor]:
         return {"probabilities": prediction.mean}
 

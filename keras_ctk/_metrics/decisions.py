@@ -119,7 +119,7 @@ class IntervalWidth(_OfRegion):
         >>> _ = bayes.fit(x, y, verbose=0)
         >>> bayes.compile(metrics=[ctk.metrics.IntervalWidth(0.9)])
         >>> round(bayes.evaluate(x, y, verbose=0, return_dict=True)["width"], 2)
-        3.54
+        3.55
     """
 
     _for_classes = False

@@ -69,6 +69,20 @@ def called_layers(model: keras.Layer) -> list[keras.Layer]:
     return list(dict.fromkeys([*found, *(e for inner in hidden for e in called_layers(inner))]))
 
 
+def loss_weight(model: keras.Model) -> float:
+    """Returns the `loss_weights` that a model with one loss was compiled with, or else 1.
+
+    The public `get_compile_config` would serialise the metrics too, which can fail. A model that
+    was loaded with a posterior is not compiled, and has the weight as an attribute.
+    """
+    attributes = vars(model)
+    given = attributes.get("loss_weights")
+    if attributes.get("_compile_loss") is not None:
+        given = attributes["_compile_loss"]._user_loss_weights
+    weights = keras.tree.flatten(given)
+    return float(weights[0]) if len(weights) == 1 and weights[0] is not None else 1.0
+
+
 def calls(model: keras.Model) -> list[tuple[Any, list[Any], list[Any]]] | None:
     """Each operation in a model's graph with its input and output tensors, in a valid order.
 

@@ -126,7 +126,9 @@ def _copy(model: keras.Model) -> keras.Model:
         )
     copy = copy_of(model)
     if vars(model).get("loss") is not None:
-        copy.compile(loss=model.loss)  # The likelihood is read from it.
+        # The likelihood and the prior of `"weight_decay"` are read from these.
+        weight = internals.loss_weight(model)
+        copy.compile(loss=model.loss, loss_weights=None if weight == 1 else weight)
     return copy
 
 

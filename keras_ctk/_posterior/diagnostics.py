@@ -7,13 +7,13 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._likelihoods.scores import top_label
 from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.noise.scales import Scales
+from keras_ctk._posterior.prior import Prior
 from keras_ctk._prediction.ensemble import Ensemble, concatenate
 from keras_ctk._prediction.summaries import Predict
 
 _CONFIDENCE_GAP = 0.2
 _VARIANCE_RATIO = 10
 _MOST_OUTPUTS = 2**17
-_NEGLIGIBLE_SCALE = 1e-3
 
 
 def warn_if_unsettled(scales: Scales) -> None:
@@ -21,16 +21,6 @@ def warn_if_unsettled(scales: Scales) -> None:
         warn(
             "The scales that are estimated from the training data did not settle. Give "
             "`prior_scale` and `noise_scale` as numbers."
-        )
-
-
-def warn_if_collapsed(tuned: LinearisedPredictor) -> None:
-    spread = max(np.max(calibration.spread) for calibration in tuned.calibrations)
-    if spread * tuned.covariance.prior_scale < _NEGLIGIBLE_SCALE:
-        warn(
-            "The validation data is predicted best with next to no uncertainty in the weights, so "
-            "`function_distribution` and the epistemic uncertainty are near zero, even far from "
-            "the data. Set `prior_scale=1.0` to keep them. `familiarity` is not affected."
         )
 
 
@@ -51,8 +41,12 @@ def warn_about_noise(curvature: Curvature, scales: Scales) -> None:
         )
 
 
-def warn_if_underconfident(curvature: Curvature, predictor: LinearisedPredictor) -> None:
-    """Judge from the few training examples that the self-checks use."""
+def warn_if_underconfident(
+    curvature: Curvature, prior: Prior, predictor: LinearisedPredictor
+) -> None:
+    """Judges from the few training examples that the self-checks use."""
+    if prior.adapts_to_training_data and all(each.classifies for each in predictor.likelihoods):
+        return  # Their default width already rules this out.
     probe, size = curvature.examples.probe, curvature.settings.batch_size
     probe = probe.take(slice(_MOST_OUTPUTS // curvature.linear.signature.output_size(probe.x)))
     if not probe.size:

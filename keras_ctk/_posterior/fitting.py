@@ -27,6 +27,7 @@ from keras_ctk._posterior.noise.residuals import (
 from keras_ctk._posterior.noise.scales import Scales
 from keras_ctk._posterior.prior import Prior
 from keras_ctk._posterior.report import report_of
+from keras_ctk._posterior.tuning.default_width import with_default_width
 from keras_ctk._posterior.tuning.recording import record
 from keras_ctk._posterior.tuning.search import tune
 from keras_ctk._prediction.ensemble import Ensemble
@@ -50,6 +51,8 @@ def fit_posterior(
     mean, residual = find_mode(curvature, solution, centre) if shift_mean else (None, 0.0)
     noises = list(candidates(curvature, residuals, solution.scales, validation is not None))
     predictor = untuned_predictor(curvature, solution, mean, noises)
+    if prior.adapts_to_training_data:
+        predictor = with_default_width(predictor, curvature, validation is not None)
     familiarity = None
     if validation is not None:
         recorded = record(predictor, validation, curvature.settings, curvature.monitor)

@@ -41,10 +41,11 @@ class PosteriorOptions(CurvatureOptions):
         arguments.one_of("method", self.method, ("auto", *METHODS))
         arguments.one_of("shift_mean", self.shift_mean, (False, True))
 
-    def prior(self, will_be_tuned: bool = False) -> Prior:
+    def prior(self, will_be_tuned: bool = False, is_for_bound: bool = False) -> Prior:
         scale = 1.0 if isinstance(self.prior_scale, str) else float(self.prior_scale)
         zero_mean = self.prior_mean == "zero" or self.prior_scale in _ZERO_MEAN_RULES
-        return Prior(scale, _RULES.get(self.prior_scale, "fixed"), zero_mean, will_be_tuned)
+        rule = _RULES.get(self.prior_scale, "fixed")
+        return Prior(scale, rule, zero_mean, will_be_tuned, is_for_bound)
 
     def method_for(self, curvature: Curvature, validation: Examples | None) -> str:
         if self.method != "auto":

@@ -40,8 +40,8 @@ class Report(Result):
             σ varies, this is its root mean square. It is None if the likelihood has no σ.
         temperature: The number by which each output's logits are divided.
         class_bias: What is added to the logits after that: one number for each class, or 0.
-        spread: The factor by which tuning multiplied the posterior's standard deviations, where the
-            samples had already been drawn.
+        spread: The factor on the posterior's standard deviations. It takes the place of a change in
+            α where samples had already been drawn, or the mean shifted.
         num_weights: P, the number of weights that are uncertain.
         passes: The number of passes that computed on the data, including the set-up.
         residual: The relative error that the solver left in the outputs, or 0 if none was used.

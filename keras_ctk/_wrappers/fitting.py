@@ -141,7 +141,7 @@ class Wrapper(StoredWrapper):
         curvature = replace(curvature, labeller=labeller).with_features().with_totals()
         if self._needs.kl:
             check_boundable(curvature)
-        prior = options.prior(will_be_tuned=validation is not None)
+        prior = options.prior(will_be_tuned=validation is not None, is_for_bound=self._needs.kl)
         if options.prior_scale == "weight_decay":
             curvature, prior = from_weight_decay(curvature, prior)
         method = options.method_for(curvature, validation)
@@ -154,7 +154,7 @@ class Wrapper(StoredWrapper):
         fitted = replace(fitted, seen=curvature.seen(), tuned_on=tuned_on)
         if validation is None:
             diagnostics.warn_about_noise(curvature, scales)
-            diagnostics.warn_if_underconfident(curvature, fitted.predictor)
+            diagnostics.warn_if_underconfident(curvature, prior, fitted.predictor)
         return with_kl(curvature, prior, fitted, scales.noise) if self._needs.kl else fitted
 
     @full_float32()

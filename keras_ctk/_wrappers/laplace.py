@@ -26,7 +26,9 @@ class ConnectivityLaplace(Wrapper):
             `"negative_binomial"`, `"categorical"`, `"bernoulli"`, `"one_hot"`, a
             `likelihoods.Heteroscedastic` or a `likelihoods.Custom`. A list or dict gives one for
             each output.
-        prior_scale: α. `"auto"`, the default, is tuned on validation data, and without that is 1.
+        prior_scale: α. `"auto"`, the default, is tuned on validation data. Without that it is
+            chosen from the training inputs: at most 1 for a classifier, and at least 1 for a
+            regression. Methods that keep samples scale them by `report.spread` instead.
         noise_scale: σ, for the Gaussian, Student's t and one-hot likelihoods. `"constant"` finds
             one for each column, from validation data or else from the training residuals.
             `"varying"` also learns how it changes with the input. `"auto"`, the default, does so

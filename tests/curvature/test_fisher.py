@@ -59,7 +59,12 @@ def test_missing_labels():
 def test_the_diagonal_method():
     trained = problems.regression()
     bayes = ctk.ConnectivityLaplace(
-        trained.model, method="diagonal", num_samples=1000, shift_mean=True, rtol=1e-3
+        trained.model,
+        method="diagonal",
+        num_samples=1000,
+        shift_mean=True,
+        rtol=1e-3,
+        prior_scale=1.0,
     )
     found = problems.fit(bayes, trained.x, trained.y).function_distribution(trained.x_test)
     y, sigma, (f, jacobian) = trained.y[:, None, None], bayes.report.noise_scale, trained.test

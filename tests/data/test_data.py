@@ -82,7 +82,7 @@ def answers(model, x, y, x_test, **options):
     cs = ctk.connectivity_sharpness(model, x, estimator="exact", **options).total
     options = {"steps_per_epoch" if name == "steps" else name: v for name, v in options.items()}
     return cs, problems.variance(
-        problems.fit(ctk.ConnectivityLaplace(model), x, y, **options), x_test
+        problems.fit(ctk.ConnectivityLaplace(model, prior_scale=1.0), x, y, **options), x_test
     )
 
 
@@ -182,7 +182,7 @@ def test_weights_count_examples():
     assert_same(
         run(Dataset.from_tensor_slices((trained.x, trained.y, weight)).batch(8), None), want
     )
-    bayes = ctk.ConnectivityLaplace(trained.model)
+    bayes = ctk.ConnectivityLaplace(trained.model, prior_scale=1.0)
     problems.fit(bayes, trained.x, trained.y, class_weight={0: 2, 2: 0}, sample_weight=weight)
     want = dense_answers(trained, "categorical", weight * np.array([2, 1, 0])[trained.y])[1]
     assert oracle.relative_error(problems.variance(bayes, trained.x_test), want) < 1e-4
@@ -205,7 +205,9 @@ def test_sampled_sharpness_of_weighted_and_shuffled_data(estimator, copies):
 def test_weights_for_each_position():
     case = zoo.get("time_distributed")
     weight = np.arange(20).reshape(10, 2) % 3
-    bayes = problems.fit(ctk.ConnectivityLaplace(case.model), case.x, case.y, sample_weight=weight)
+    bayes = problems.fit(
+        ctk.ConnectivityLaplace(case.model, prior_scale=1.0), case.x, case.y, sample_weight=weight
+    )
     covariance = oracle.covariance(oracle.curvature("categorical", *case.train[0], 1, weight), 1)
     got = bayes.function_distribution(case.x_test, "outputs").covariance()
     assert oracle.relative_error(got, oracle.output_covariance(case.test[0][1], covariance)) < 1e-3
@@ -222,7 +224,7 @@ def test_sequences_of_varying_length():
     want = answers(model, x, y, x)
     assert_same(answers(model, data, None, x), want)
     bayes = problems.fit(
-        ctk.ConnectivityLaplace(model, method="rto", num_samples=500, rank=9), data
+        ctk.ConnectivityLaplace(model, method="rto", prior_scale=1.0, num_samples=500, rank=9), data
     )
     assert oracle.relative_error(problems.variance(bayes, x), want[1]) < 0.15
     with pytest.raises(ValueError, match="padded_batch"):
@@ -252,7 +254,7 @@ def test_one_fixed_pass_of_a_training_pipeline():
 
 def test_data_that_changes_or_can_be_read_only_once():
     trained = problems.classifier()
-    x, y, bayes = trained.x, trained.y, ctk.ConnectivityLaplace(trained.model)
+    x, y, bayes = trained.x, trained.y, ctk.ConnectivityLaplace(trained.model, prior_scale=1.0)
 
     def generator():
         return (Sequence(x, y)[i] for i in range(3))

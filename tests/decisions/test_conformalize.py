@@ -19,7 +19,7 @@ from keras_ctk._likelihoods.predictive import Prediction
 
 pytestmark = [
     pytest.mark.xdist_group("decisions"),
-    pytest.mark.filterwarnings("ignore:.*(far less confident|next to no uncertainty)"),
+    pytest.mark.filterwarnings("ignore:.*far less confident"),
 ]
 GRAPH = {"jit_compile": False}
 

@@ -16,7 +16,6 @@ from keras_ctk._prediction.summaries import KeepMoments
 
 pytestmark = [
     pytest.mark.xdist_group("familiarity"),
-    pytest.mark.filterwarnings("ignore:.*next to no uncertainty"),
 ]
 DATA = {"classes": problems.class_data, "regression": problems.regression_data}
 

@@ -61,7 +61,6 @@ def test_it_picks_uncertain_examples_once_each_and_repeats(trained):
             bayes.select(pool[:7], n)
 
 
-@pytest.mark.filterwarnings("ignore:.*next to no uncertainty")
 def test_padding_changes_neither_the_picks_nor_familiarity():
     stack = layers.Embedding(30, 4, mask_zero=True), layers.Dense(3, "softmax")
     model = keras.Sequential([keras.Input((None,), dtype="int32"), *stack])

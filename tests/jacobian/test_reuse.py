@@ -51,7 +51,7 @@ def test_a_second_round_of_calls_compiles_nothing_sees_new_weights_and_keeps_not
 
 def test_one_graph_predicts_for_every_batch_size_and_entry_point(monkeypatch):
     model, (x, y) = problems.mlp(3, layers.Dense(1)), problems.regression_data(40)
-    bayes = problems.fit(ctk.ConnectivityLaplace(model, noise_scale=0.5), x, y)
+    bayes = problems.fit(ctk.ConnectivityLaplace(model, noise_scale=0.5, prior_scale=1.0), x, y)
     design = np.c_[x, np.ones(40)] * np.append(*model.get_weights())
     covariance = oracle.covariance(design.T @ design / 0.25, 1.0)
     want = scipy.stats.norm(model(x)[:, 0], np.sqrt(np.sum(design @ covariance * design, 1) + 0.25))

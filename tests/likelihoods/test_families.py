@@ -67,7 +67,9 @@ def crps(cdf, y):
 
 def test_student_t_against_scipy():
     y = heavy(FEW)
-    bayes = fitted(network(), FEW, y, likelihood="student_t", noise_scale="constant")
+    bayes = fitted(
+        network(), FEW, y, likelihood="student_t", noise_scale="constant", prior_scale=1.0
+    )
     df, sigma = bayes.report.noise_shape, bayes.report.noise_scale
     best = scipy.stats.t.fit(y - network()(FEW).numpy()[:, 0], floc=0)
     assert df == pytest.approx(best[0], rel=0.01)
@@ -161,7 +163,8 @@ def laplace(outputs):
 def test_custom_with_a_normal_is_the_gaussian_likelihood():
     y, normal = heavy(FEW), Custom(lambda outputs: tfd.Normal(outputs[:, 0], 0.4))
     ours, theirs = (
-        fitted(network(), FEW, y, **e) for e in ({"likelihood": normal}, {"noise_scale": 0.4})
+        fitted(network(), FEW, y, **e)
+        for e in ({"likelihood": normal}, {"noise_scale": 0.4, "prior_scale": 1.0})
     )
     for bayes in (ours, theirs):
         bayes.compile(metrics=[ctk.metrics.CRPS()])
@@ -236,7 +239,7 @@ CASES = {
 @pytest.mark.ci_cases("negative_binomial", "student_t")
 def test_every_method_agrees_with_the_exact_one(name):
     model, labels, likelihood = CASES[name]
-    given = {"likelihood": likelihood, "num_samples": 500}
+    given = {"likelihood": likelihood, "prior_scale": 1.0, "num_samples": 500}
     want = problems.variance(fitted(model(), FEW, labels(FEW), **given), FEW).mean()
     for method, most in {"rto": 1.15, "low_rank": 1.15, "kronecker": 3, "diagonal": 3}.items():
         got = problems.variance(fitted(model(), FEW, labels(FEW), method=method, **given), FEW)

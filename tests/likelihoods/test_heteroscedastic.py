@@ -19,7 +19,6 @@ FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*next to no uncertainty")
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.link)
 def test_against_the_oracle(form):
     model = problems.mlp(3, layers.Dense(4, "tanh"), layers.Dense(4), loss=None)

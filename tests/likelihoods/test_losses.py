@@ -140,7 +140,9 @@ def test_an_own_loss_masks_what_it_masks(kind, tmp_path):
     regression = kind == "NaN"
     model, weight = tagger(1 if regression else 3), np.asarray(keep(y)).reshape(10, 6)
     model.compile(loss=masked(keep, keras.losses.mean_squared_error if regression else sparse))
-    bayes = ctk.ConnectivityLaplace(model, **{"noise_scale": 1.0} if regression else {}, **GRAPH)
+    bayes = ctk.ConnectivityLaplace(
+        model, prior_scale=1.0, **{"noise_scale": 1.0} if regression else {}, **GRAPH
+    )
     problems.fit(bayes, TOKENS, y).save(tmp_path / "a.keras")
     want = dense_variance(model, "gaussian" if regression else "categorical", weight)
     loaded = keras.saving.load_model(tmp_path / "a.keras")

@@ -18,7 +18,7 @@ from keras_ctk._wrappers import progress
 
 pytestmark = [
     pytest.mark.xdist_group("cost"),
-    pytest.mark.filterwarnings("ignore:.*(far less confident|next to no uncertainty)"),
+    pytest.mark.filterwarnings("ignore:.*far less confident"),
 ]
 
 

@@ -8,6 +8,7 @@ import pytest
 import scipy.optimize
 import scipy.special
 import scipy.stats
+import tensorflow as tf
 import zoo
 from keras import layers, regularizers
 
@@ -113,6 +114,24 @@ def test_weight_decay_under_squared_error_follows_the_noise():
     assert bayes.report.noise_scale**2 == pytest.approx(noise, rel=1e-4)
     assert bayes.report.prior_scale**2 == pytest.approx(noise / 6, rel=1e-4)
     assert oracle.relative_error(problems.variance(bayes, x), noise * np.diag(hat)) < 1e-4
+
+
+@pytest.mark.parametrize("form", [float, lambda weight: [weight]], ids=["number", "list"])
+def test_weight_decay_is_weighed_against_the_loss_weight(form, tmp_path):
+    """Keras's own loss, at the shifted mean of a linear model, must have no gradient."""
+    model = problems.mlp(3, layers.Dense(1, use_bias=False, kernel_regularizer="l2"))
+    model.compile(loss="mse", loss_weights=form(0.02))
+    x, y = problems.regression_data(12)
+    options = {"prior_scale": "weight_decay", "shift_mean": True, "jit_compile": False}
+    bayes = problems.fit(ctk.LinearizedLaplace(model, **options), x, y)
+    want = bayes.report.prior_scale
+    bayes.save(tmp_path / "bayes.keras")
+    loaded = keras.saving.load_model(tmp_path / "bayes.keras")
+    assert problems.fit(loaded, x, y).report.prior_scale == pytest.approx(want)
+    model.set_weights([bayes.predict(np.eye(3), verbose=0)])
+    with tf.GradientTape() as tape:
+        loss = model.compute_loss(x, y[:, None], model(x))
+    assert np.abs(tape.gradient(loss, model.trainable_weights)).max() < 1e-6
 
 
 def test_refusals():

@@ -15,7 +15,7 @@ from keras_ctk._curvature import kronecker
 ALPHA = 0.7
 pytestmark = [
     pytest.mark.xdist_group("kronecker"),
-    pytest.mark.filterwarnings("ignore:.*(far less confident|next to no uncertainty)"),
+    pytest.mark.filterwarnings("ignore:.*far less confident"),
 ]
 
 

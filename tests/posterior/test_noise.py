@@ -135,7 +135,7 @@ def forecaster():
 def test_each_column_has_its_own_noise_without_validation_data(method):
     model, x, scales = forecaster(), X[:200], np.geomspace(0.03, 3, 6)
     y = model(x).numpy() + scales * NORMAL[:200]
-    bayes = fitted(model, x, y, method=method, num_samples=400, rtol=0.01)
+    bayes = fitted(model, x, y, method=method, num_samples=400, rtol=0.01, prior_scale=1.0)
     sigma = np.sqrt(bayes.uncertainty(x[:1]).aleatoric[0])
     np.testing.assert_allclose(sigma, scales * np.sqrt(np.mean(NORMAL[:200] ** 2, 0)), rtol=0.03)
     assert bayes.report.noise_scale == pytest.approx(np.sqrt(np.mean(sigma**2)), rel=1e-5)
@@ -206,7 +206,7 @@ def test_tuning_keeps_the_intervals_wide_away_from_the_data(method):
     """The network is the true function, so the best prior on the validation data has no width."""
     model, x = wave(), X[np.abs(X[:, 0]) > 2][:1000]
     y = model(x).numpy() + 0.1 * NORMAL[:1000, :1]
-    untuned = fitted(model, x[:900], y[:900], method=method)
+    untuned = fitted(model, x[:900], y[:900], method=method, prior_scale=1.0)
     tuned = fitted(model, x[:900], y[:900], (x[900:], y[900:]), method=method)
     gap = np.zeros((1, 1))
     assert problems.variance(tuned, gap) >= problems.variance(untuned, gap) > 0.1

@@ -127,7 +127,9 @@ def test_default_noise(method, tolerance, weighted):
     trained = problems.regression()
     weight = np.arange(70) % 3 if weighted else np.ones(70)
     data = tf.data.Dataset.from_tensor_slices((trained.x, trained.y, weight)).shuffle(70, seed=0)
-    bayes = ctk.ConnectivityLaplace(trained.model, method=method, rank=10, num_samples=128)
+    bayes = ctk.ConnectivityLaplace(
+        trained.model, method=method, rank=10, num_samples=128, prior_scale=1.0
+    )
     problems.fit(bayes, data.batch(16))
     want = oracle.noise_scale(*trained.train, trained.y[:, None, None], 1.0, weight[:, None])
     assert bayes.report.noise_scale == pytest.approx(want, rel=tolerance)
@@ -152,7 +154,9 @@ def test_each_output_gets_its_own_noise(method, tolerance):
         f[:, 0] + scale * rng.normal(size=(60, 1))
         for (f, _), scale in zip(parts, (0.05, 2), strict=True)
     ]
-    sigmas = problems.fit(ctk.ConnectivityLaplace(model, method=method), x, y).report.noise_scale
+    sigmas = problems.fit(
+        ctk.ConnectivityLaplace(model, method=method, prior_scale=1.0), x, y
+    ).report.noise_scale
     shares = [oracle.curvature("gaussian", *part, s) for part, s in zip(parts, sigmas, strict=True)]
     covariance = oracle.covariance(sum(shares), 1.0)
     for sigma, share, (f, _), labels in zip(sigmas, shares, parts, y, strict=True):
@@ -182,7 +186,9 @@ def test_large_targets_with_the_default_noise_and_a_shift():
     covariance = oracle.covariance(oracle.curvature("gaussian", f, jacobian, sigma), 1.0)
     shift = covariance @ np.einsum("ntkp,ntk->p", jacobian, y - f) / sigma**2
     for method, tolerance in (("exact", 1e-3), ("rto", 0.3), ("low_rank", 0.3)):
-        bayes = ctk.ConnectivityLaplace(case.model, method=method, shift_mean=True, num_samples=256)
+        bayes = ctk.ConnectivityLaplace(
+            case.model, method=method, prior_scale=1.0, shift_mean=True, num_samples=256
+        )
         found = problems.fit(bayes, x, y[:, 0]).function_distribution(x)
         assert bayes.report.noise_scale == pytest.approx(sigma, rel=tolerance / 10)
         want = oracle.output_covariance(jacobian, covariance)

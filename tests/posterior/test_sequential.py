@@ -58,7 +58,6 @@ def test_a_classifiers_update_takes_the_diagonal_posterior_as_its_prior():
     assert oracle.relative_error(moments(bayes, p.x_test)[0] - f[:, 0], white @ mode) < 5e-3
 
 
-@pytest.mark.filterwarnings("ignore:.*next to no uncertainty")
 def test_an_update_after_tuning_is_bayess_rule_for_the_tuned_predictions():
     x, y = problems.regression_data(60)
     y = np.c_[y, 3 * y]

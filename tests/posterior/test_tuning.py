@@ -11,8 +11,6 @@ from keras import layers
 
 import keras_ctk as ctk
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*next to no uncertainty")
-
 
 def test_exact_regression_is_the_widest_posterior_of_the_oracle_that_is_not_rejected():
     trained = problems.regression()
@@ -65,6 +63,38 @@ def test_never_worse_than_the_defaults_or_temperature_scaling(name, options):
     )
     assert tuned < default
     assert tuned < scaled.fun + 1e-5
+
+
+@pytest.mark.parametrize("method", ["exact", pytest.param("rto", marks=pytest.mark.exhaustive)])
+def test_both_kinds_of_uncertainty_are_stable_between_small_validation_sets(method):
+    trained, (x, y) = problems.binary(), problems.class_data(300, 2, seed=1)
+    bayes, parts = ctk.ConnectivityLaplace(trained.model, method=method), []
+    for rows in np.split(np.arange(300), 6):
+        problems.fit(bayes, trained.x, trained.y, validation_data=(x[rows], y[rows]))
+        found = bayes.uncertainty(x, verbose=0)
+        parts.append([found.aleatoric.mean(), found.epistemic.mean()])
+    assert np.all(np.max(parts, 0) < 3 * np.min(parts, 0))
+
+
+def test_a_classifier_is_tuned_to_the_mode_of_the_documented_prior():
+    trained, (x, y) = problems.binary(), problems.class_data(50, 2, seed=1)
+    bayes = ctk.ConnectivityLaplace(trained.model, method="kronecker")
+    untuned = problems.fit(bayes, trained.x, trained.y).report.spread
+    logits, (nodes, weights) = bayes.function_distribution(x), scipy.special.roots_hermitenorm(200)
+    mean, deviation = logits.mean().numpy(), logits.stddev().numpy()
+
+    options = {"validation_data": (x, y, np.full(50, 7.0))}  # The weights' scale plays no part.
+    report = problems.fit(bayes, trained.x, trained.y, **options).report
+
+    def objective(logs):
+        spread, temperature = np.exp(logs)
+        draws = (mean + spread * deviation * nodes) / temperature + report.class_bias
+        draws *= 2 * y[:, None] - 1
+        loss = -np.log(scipy.special.expit(draws) @ weights / weights.sum()).sum()
+        return loss - scipy.stats.norm(0, [0.5, 1]).logpdf([logs[0] - logs[1], logs[1]]).sum()
+
+    want = np.exp(scipy.optimize.minimize(objective, [0, 0]).x)
+    np.testing.assert_allclose([report.spread / untuned, report.temperature], want, rtol=0.01)
 
 
 def test_given_scales_are_kept():

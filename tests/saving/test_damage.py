@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 pytestmark = [
     pytest.mark.xdist_group("damage"),
-    pytest.mark.filterwarnings("ignore:.*(next to no uncertainty|far less confident)"),
+    pytest.mark.filterwarnings("ignore:.*far less confident"),
 ]
 
 

@@ -23,7 +23,7 @@ import keras_ctk as ctk
 
 pytestmark = [
     pytest.mark.xdist_group("saving"),
-    pytest.mark.filterwarnings("ignore:.*(next to no uncertainty|far less confident)"),
+    pytest.mark.filterwarnings("ignore:.*far less confident"),
 ]
 FORMAT_1 = Path(__file__).parents[1] / "saved" / "format_1"
 FILES = sorted(FORMAT_1.parent.glob("format_*/*.keras"))

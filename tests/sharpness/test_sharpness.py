@@ -149,7 +149,9 @@ def test_rescaling_moves_the_weight_space_answers_only(kind):
         ):
             found.append(ctk.connectivity_sharpness(model, x, estimator="exact", space=space).value)
             found.append(
-                problems.variance(problems.fit(wrapper(model, noise_scale=0.3), x, y), far)
+                problems.variance(
+                    problems.fit(wrapper(model, prior_scale=1.0, noise_scale=0.3), x, y), far
+                )
             )
         return found
 

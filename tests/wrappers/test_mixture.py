@@ -16,7 +16,7 @@ import keras_ctk as ctk
 
 pytestmark = [
     pytest.mark.xdist_group("mixture"),
-    pytest.mark.filterwarnings("ignore:.*(next to no uncertainty|far less confident)"),
+    pytest.mark.filterwarnings("ignore:.*far less confident"),
 ]
 X, Y = problems.regression_data(900)
 CLASSES = problems.class_data(900)[1]

@@ -45,7 +45,7 @@ def test_python_and_the_export_decide_alike_where_arrays_could_take_differences(
     bayes = ctk.ConnectivityLaplace(model, method="kronecker", **options)
     problems.fit(bayes, *train, validation_data=validation).conformalize(*held, verbose=0)
     assert bayes._fitted().predictor.difference_step
-    bayes.export(tmp_path, coverage=0.8, risk=0.15, familiarity=True, verbose=False)
+    bayes.export(tmp_path, coverage=0.8, risk=0.08, familiarity=True, verbose=False)
     module, (x, (_, y)) = tf.saved_model.load(tmp_path), held
     pieces = [module.serve(each) for each in np.split(x, [1, 8])]
     served = {k.split("_")[-1]: np.concatenate([each[k] for each in pieces]) for k in pieces[0]}
@@ -55,7 +55,7 @@ def test_python_and_the_export_decide_alike_where_arrays_could_take_differences(
         (served["lower"] <= y) & (y <= served["upper"]), (lower <= y) & (y <= upper)
     )
     np.testing.assert_array_equal(served["set"], bayes.predict_set(x, 0.8)[0])
-    np.testing.assert_array_equal(served["accept"], bayes.accept(x, 0.15))
+    np.testing.assert_array_equal(served["accept"], bayes.accept(x, 0.08))
     np.testing.assert_array_equal(served["familiarity"], bayes.familiarity(x))
     assert 0 < served["accept"].mean() < 1
 

@@ -1,1 +1,1 @@
-"""Tuning the scales and the calibration on validation data."""
+"""Choosing the scales and the calibration, from the training data and from validation data."""

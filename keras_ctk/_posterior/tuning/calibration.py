@@ -25,11 +25,48 @@ REJECTING = 2.0
 """The gain in the summed log-likelihood at which one parameter's value is rejected, at about 5%."""
 _MOST_NUMBERS = 2**21
 """Past so many logits, the search uses the fewest draws. Its result is judged with all."""
+_TEMPERATURE_DEVIATION, _WIDTH_DEVIATION = 1.0, 0.5
+"""The standard deviations of `ScalePrior`, in logarithms."""
+
+
+class ScalePrior(NamedTuple):
+    """A log-normal prior on a classifier's temperature and width, centred on their untuned values.
+
+    A higher temperature and a wider posterior both soften the predictions, and few labels cannot
+    tell which is due. The best fit to them then has only aleatoric or only epistemic uncertainty.
+    The split follows the standard deviation of the logits, which is the width over the temperature,
+    so that ratio has the tighter prior. The labels are left to set the overall confidence.
+
+    Attributes:
+        untuned: The calibration at the centre of the prior.
+        log_prior_scale: The logarithm of the factor by which the search has changed α.
+        is_width_tuned: Whether α or the spread may change. If not, the ratio has no prior.
+    """
+
+    untuned: Calibration
+    log_prior_scale: float
+    is_width_tuned: bool
+
+    def penalty(self, calibration: Calibration) -> tuple[float, dict[str, float]]:
+        """Returns minus the log-density, and its slopes in the logarithms of the tuned scales."""
+        temperature, spread, noise = (
+            float(np.log(getattr(calibration, name) / getattr(self.untuned, name)))
+            for name in ("temperature", "spread", "noise")
+        )
+        # For one-hot labels, σ is a second factor on the temperature.
+        ratio = self.log_prior_scale + spread - temperature - noise
+        ratio_slope = self.is_width_tuned * ratio / _WIDTH_DEVIATION**2
+        value = ratio * ratio_slope + (temperature**2 + noise**2) / _TEMPERATURE_DEVIATION**2
+        temperature_slope = temperature / _TEMPERATURE_DEVIATION**2 - ratio_slope
+        return value / 2, {"temperature": temperature_slope, "spread": ratio_slope}
 
 
 class CalibrationFit(NamedTuple):
+    """A calibration and its summed loss, which includes the penalty of any `prior`."""
+
     loss: float
     calibration: Calibration
+    prior: ScalePrior | None = None
 
 
 @functools.lru_cache(16)
@@ -62,9 +99,11 @@ class HeadTuner:
     def __init__(self, likelihood: Likelihood, settings: Settings, monitor: Monitor) -> None:
         self.likelihood, self._budget, self._monitor = likelihood, settings.memory_budget, monitor
 
-    def best(self, rows: Batch, start: Calibration, names: list[str]) -> CalibrationFit:
-        fit = self._minimise(rows, start, names)
-        if "spread" not in names:
+    def best(
+        self, rows: Batch, start: Calibration, names: list[str], prior: ScalePrior | None = None
+    ) -> CalibrationFit:
+        fit = self._minimise(rows, start, names, prior)
+        if prior or "spread" not in names:
             return fit
         flat = start._replace(spread=start.spread * np.exp(-LOG_LIMIT))
         without = self._minimise(rows, flat, [name for name in names if name != "spread"])
@@ -98,7 +137,7 @@ class HeadTuner:
         """Add a bias for each class if it gains more than its parameters would by chance."""
         if "temperature" not in names:
             return fit
-        biased = self._minimise(rows, fit.calibration, [*names, "bias"])
+        biased = self._minimise(rows, fit.calibration, [*names, "bias"], fit.prior)
         if fit.loss - biased.loss <= rows.y.shape[-1] * rows.weight.mean():
             return fit
         always = self.likelihood.binary and (rows.y == 1).all((0, 1)).any()
@@ -117,7 +156,9 @@ class HeadTuner:
         self._monitor.on_progress(1.0)
         return total(_loss_step(likelihood, rows.layout), [rows], size, calibration)
 
-    def _minimise(self, rows: Batch, start: Calibration, names: list[str]) -> CalibrationFit:
+    def _minimise(
+        self, rows: Batch, start: Calibration, names: list[str], prior: ScalePrior | None = None
+    ) -> CalibrationFit:
         width, count = rows.y.shape[-1], float(rows.weight.sum(dtype=np.float64))
         per_unit = list(map(self.likelihood.tuned_parameters(width).get, names))
         edges = np.cumsum([0, *(width if each else 1 for each in per_unit)])
@@ -140,16 +181,20 @@ class HeadTuner:
             chained = [slope[n] * (1 if n == "bias" else getattr(calibration, n)) for n in names]
             if not np.isfinite(loss):
                 return np.inf, np.zeros(len(vector))
+            if prior:  # It weighs the same against the labels, whatever the scale of their weights.
+                (penalty, pull), unit = prior.penalty(calibration), count / rows.size
+                loss = float(loss) + unit * penalty
+                chained = [s + unit * pull.get(n, 0) for n, s in zip(names, chained, strict=True)]
             return float(loss) / count, np.hstack([[], *chained]) / count
 
         if not names:
-            return CalibrationFit(objective(np.zeros(0), exact)[0] * count, start)
+            return CalibrationFit(objective(np.zeros(0), exact)[0] * count, start, prior)
         bounds = [(-LOG_LIMIT, LOG_LIMIT)] * edges[-1]
         found = scipy.optimize.minimize(
             objective, np.zeros(edges[-1]), jac=True, bounds=bounds, options={"ftol": 1e-7}
         )
         if searching == exact:
-            return CalibrationFit(found.fun * count, calibration_at(found.x))
+            return CalibrationFit(found.fun * count, calibration_at(found.x), prior)
         ends = [(objective(each, exact)[0] * count, each) for each in (found.x, 0 * found.x)]
         loss, best = min(ends, key=lambda end: end[0])
-        return CalibrationFit(loss, calibration_at(best))
+        return CalibrationFit(loss, calibration_at(best), prior)

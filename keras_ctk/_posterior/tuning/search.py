@@ -4,9 +4,9 @@ A covariance that can be is rescaled to each candidate α and σ. Finished sampl
 and are then no longer the posterior at any α, so that factor is kept apart as the "spread". Each
 validation batch goes through the network once.
 
-For a classifier the defaults and, if α is free, plain temperature scaling are among the
-candidates: the result is never worse than either on the validation data. A regression then moves
-on from the best candidate, to the widest that the data does not reject.
+A classifier's scales have a prior that is centred on their untuned values, where the search starts.
+So the result is never worse than those on the validation data. A regression moves on from the best
+candidate, to the widest that the data does not reject.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,10 +22,9 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.batch import Batch
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._posterior.covariance import Covariance
-from keras_ctk._posterior.diagnostics import warn_if_collapsed
 from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.prior import Prior
-from keras_ctk._posterior.tuning.calibration import LOG_LIMIT, CalibrationFit, HeadTuner
+from keras_ctk._posterior.tuning.calibration import LOG_LIMIT, CalibrationFit, HeadTuner, ScalePrior
 from keras_ctk._posterior.tuning.recording import Recorded, narrowed, without_factors
 from keras_ctk._posterior.tuning.widening import widest_prior, widest_spread
 
@@ -94,11 +93,12 @@ def tune(
         """With α and σ multiplied by the exponentials of these."""
         covariance, fits = predictor.covariance.rescaled(*np.exp(logs)), []
         for n, (head, start, names) in enumerate(zip(heads, starts, free, strict=True)):
-            rows, start = (
+            rows, moved = (
                 rows_at(n, covariance),
                 start._replace(noise=start.noise * np.exp(logs[1])),
             )
-            fits.append((rows, head.best(rows, start, names)))
+            pull = ScalePrior(start, logs[0], tune_prior) if head.likelihood.classifies else None
+            fits.append((rows, head.best(rows, moved, names, pull)))
         return fits
 
     def loss_at(logs: Array) -> float:
@@ -126,11 +126,7 @@ def tune(
         else:
             calibrations.append(head.with_bias(rows, fit, names).calibration)
     covariance = predictor.covariance.rescaled(*np.exp(logs))
-    tuned = replace(predictor, covariance=covariance, calibrations=calibrations, noises=noises)
-    # Only connectivity has a natural scale to compare with.
-    if tune_prior and predictor.linear.space == "connectivity":
-        warn_if_collapsed(tuned)
-    return tuned
+    return replace(predictor, covariance=covariance, calibrations=calibrations, noises=noises)
 
 
 def _search(loss: Callable[[Array], float], searched: Array) -> Array:
