@@ -1,5 +1,6 @@
 """Every model of the table against the dense oracle."""
 
+import keras
 import numpy as np
 import oracle
 import pytest
@@ -92,3 +93,23 @@ def test_kronecker_posterior(case):
         )
         assert np.sum(gaussian.variance()) == pytest.approx(want, rel=0.2)
         assert 0.2 < np.sum(gaussian.variance()) / exact < 5
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["tagger", "max_pooling", "lora_inside_attention"])
+def test_a_guarantee_holds_for_the_labels_that_count_and_survives_saving(name, tmp_path):
+    """Conformal sets cover at least their level of the labels that they were calibrated on."""
+    case, half = zoo.get(name), zoo.N // 2
+    counted = np.broadcast_to(case.mask, case.y.shape)[half:] > 0
+    y = np.where(case.mask, case.y, -100)  # No label under the mask may be read.
+    bayes = ctk.ConnectivityLaplace(case.model, method="exact", prior_scale=ALPHA)
+    bayes.fit(case.x[:half], y[:half], verbose=0)
+    bayes.conformalize(case.x[half:], y[half:], verbose=0)
+    bayes.save(tmp_path / "a.keras")
+    loaded = keras.saving.load_model(tmp_path / "a.keras")
+    sets, again = (each.predict_set(case.x[half:], 0.6, verbose=0) for each in (bayes, loaded))
+    np.testing.assert_array_equal(again, sets)
+    inside = np.take_along_axis(sets, case.y[half:, ..., None], -1)[..., 0]
+    shares = [np.mean(row[mask]) for row, mask in zip(inside, counted, strict=True)]
+    assert np.mean(shares) >= 0.6
+    assert not sets.all()
