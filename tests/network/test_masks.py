@@ -193,7 +193,8 @@ def test_sets_cover_the_real_tokens_also_after_saving(name, tmp_path):
     loaded, (x, y) = keras.saving.load_model(tmp_path / "a.keras"), tagged(2000, 2)
     loaded.conformalize(*tagged(1000, 1), verbose=0)
     inside = np.take_along_axis(loaded.predict_set(x, 0.9, verbose=0), y[..., None], -1)[..., 0]
-    assert inside[x > 0].mean() == pytest.approx(0.9, abs=0.03)
+    shares = np.sum(inside & (x > 0), 1) / np.sum(x > 0, 1)  # The guarantee's unit is the example.
+    assert shares.mean() == pytest.approx(0.9, abs=0.03)
 
 
 @pytest.mark.parametrize(
