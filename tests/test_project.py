@@ -67,6 +67,7 @@ def trained():
 
 @pytest.mark.xdist_group("docs")
 @pytest.mark.filterwarnings("ignore:.*far less confident")
+@pytest.mark.filterwarnings("ignore:Nothing is accepted")  # Of 20 examples.
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.ci_cases("README.md", "guarantees.md", "choosing.md", "saving.md")
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):

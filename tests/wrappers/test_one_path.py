@@ -36,7 +36,7 @@ def test_python_and_the_export_decide_alike_where_arrays_could_take_differences(
     rng = np.random.default_rng(0)
     x = rng.normal(size=(400, 32, 2)).astype("float32") * rng.uniform(1, 5, (400, 1, 1)).astype("f")
     classes, values = (each.numpy() for each in model(x))
-    classes = (10 * np.log(classes) + rng.gumbel(size=classes.shape)).argmax(1)
+    classes = (4 * np.log(classes) + rng.gumbel(size=classes.shape)).argmax(1)
     values = values + 0.1 * rng.normal(size=values.shape)
     train, validation, held = (
         (x[s], [classes[s], values[s]]) for s in np.split(np.r_[:400], [50, 100])
@@ -45,7 +45,9 @@ def test_python_and_the_export_decide_alike_where_arrays_could_take_differences(
     bayes = ctk.ConnectivityLaplace(model, method="kronecker", **options)
     problems.fit(bayes, *train, validation_data=validation).conformalize(*held, verbose=0)
     assert bayes._fitted().predictor.difference_step
-    bayes.export(tmp_path, coverage=0.8, risk=0.08, familiarity=True, verbose=False)
+    # The most confident examples can prove the overall error rate, and all of them cannot.
+    risk = float(np.mean(bayes.predict(held[0], verbose=0)[0].argmax(1) != held[1][0]))
+    bayes.export(tmp_path, coverage=0.8, risk=risk, familiarity=True, verbose=False)
     module, (x, (_, y)) = tf.saved_model.load(tmp_path), held
     pieces = [module.serve(each) for each in np.split(x, [1, 8])]
     served = {k.split("_")[-1]: np.concatenate([each[k] for each in pieces]) for k in pieces[0]}
@@ -55,7 +57,7 @@ def test_python_and_the_export_decide_alike_where_arrays_could_take_differences(
         (served["lower"] <= y) & (y <= served["upper"]), (lower <= y) & (y <= upper)
     )
     np.testing.assert_array_equal(served["set"], bayes.predict_set(x, 0.8)[0])
-    np.testing.assert_array_equal(served["accept"], bayes.accept(x, 0.08))
+    np.testing.assert_array_equal(served["accept"], bayes.accept(x, risk))
     np.testing.assert_array_equal(served["familiarity"], bayes.familiarity(x))
     assert 0 < served["accept"].mean() < 1
 
