@@ -14,9 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
-# Models that are hardly trained raise doubts.
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*validation data is predicted best"),
     pytest.mark.xdist_group("examples"),
 ]
 

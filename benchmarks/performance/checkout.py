@@ -4,8 +4,6 @@ Run it on an idle machine. The two checkouts take turns, each in processes of it
 untrained models of the cost benchmark with a part of their data.
 """
 
-import argparse
-import json
 import sys
 import warnings
 from pathlib import Path

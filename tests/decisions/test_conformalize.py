@@ -138,7 +138,8 @@ def test_several_outputs_positions_and_masks():
     assert logs["size_all"] == pytest.approx(160 / 199)
     assert logs["size_width"] == pytest.approx((upper["size"] - lower["size"])[x > 0].mean())
     assert (logs["size_coverage"], logs["tag_set_coverage"]) == pytest.approx((0.8, 0.8), abs=0.03)
-    assert bayes.accept(x, 0.5).tolist() == [False] * 199
+    with pytest.warns(ctk.ReliabilityWarning, match="Nothing is accepted: the model is wrong"):
+        assert bayes.accept(x, 0.5).tolist() == [False] * 199
 
 
 def test_saved_exported_and_layer_answers_agree(tmp_path):
@@ -163,7 +164,7 @@ def test_saved_exported_and_layer_answers_agree(tmp_path):
             for field, value in want.items():
                 np.testing.assert_allclose(1.0 * np.asarray(found[field]), 1.0 * value, atol=1e-5)
         with pytest.raises(ValueError, match="fitted or tuned on"):
-            loaded.conformalize(*held(name, 83, 0), verbose=0)
+            loaded.conformalize(*(each[:70] for each in held(name, 83, 0)), verbose=0)
 
 
 def test_too_few_examples_give_no_finite_guess():

@@ -26,7 +26,7 @@ from keras_ctk._data.fingerprint import hashes
 
 pytestmark = [
     pytest.mark.xdist_group("saving"),
-    pytest.mark.filterwarnings("ignore:.*(next to no uncertainty|far less confident)"),
+    pytest.mark.filterwarnings("ignore:.*far less confident"),
 ]
 X, Y = problems.regression_data(900)
 TRAIN, VALIDATION, HELD, NEW = slice(400), slice(400, 600), slice(600, 800), slice(800, None)

@@ -23,7 +23,6 @@ from keras_ctk._prediction.predictor import Moments
 from keras_ctk._wrappers.deciding import Deciding
 
 
-@pytest.mark.filterwarnings("ignore:.*next to no uncertainty")
 def test_python_and_the_export_decide_alike_where_arrays_could_take_differences(tmp_path):
     """Each threshold is the score of one of these examples, so the least change would show."""
     problems.reseed()
