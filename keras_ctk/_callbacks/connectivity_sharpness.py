@@ -28,7 +28,7 @@ class CSCallback(SamplingCallback):
 
     Args:
         data: The inputs to measure on, in any form that `validation_data` takes. By default, a
-            uniform sample of what each `fit` feeds the model in its first epoch.
+            random sample of what each `fit` feeds the model in its first epoch.
         estimator: `"per_example"`, `"forward"`, `"reverse"` or `"exact"`. `"auto"` is
             `"per_example"`, or `"forward"` if the model cannot be vectorised.
         rtol: The standard error to aim for, as a fraction of the value.

@@ -19,7 +19,7 @@ class Callback(SamplingCallback):
 
     Args:
         measure: One of the functions of `ctk.sharpness`, such as `fisher_trace`.
-        data: Examples with labels, in any form that `validation_data` takes. By default, a uniform
+        data: Examples with labels, in any form that `validation_data` takes. By default, a random
             sample of what each `fit` feeds the model in its first epoch.
         name: The keys in the logs are `name` and `name + "_stderr"`. By default it is the
             function's name.

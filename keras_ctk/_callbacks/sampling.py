@@ -3,24 +3,20 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import arguments, seeds
 from keras_ctk._base.types import Nest
-from keras_ctk._base.warnings import warn
 from keras_ctk._callbacks.capture_batches import on_next_train_step
 from keras_ctk._callbacks.final_weights import LoggingCallback
 from keras_ctk._data.arrays import as_batch
-from keras_ctk._data.batch import Batch, Reservoir, rebatch
+from keras_ctk._data.batch import Batch, Reservoir, absent
 from keras_ctk._data.examples import open_examples, row_weights
 from keras_ctk._data.outliers import OutlierScore
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._network.suitability import weights_are_finite
-
-_NUM_LARGEST_KEPT = 16
-_MAX_OUTLIER_SHARE = 0.25
-"""Warn once the outliers' summed squares exceed this share of those of all typical examples."""
 
 
 class SamplingCallback(LoggingCallback):
@@ -61,7 +57,7 @@ class SamplingCallback(LoggingCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        self._largest = Reservoir(_NUM_LARGEST_KEPT)
+        self._largest = Reservoir(math.ceil(self._max_examples / 4))
         self._size: OutlierScore | None = None
         self._rng = seeds.generator(self._seed, "callback")
         self._reservoir, self._seen = Reservoir(self._max_examples), 0
@@ -77,24 +73,26 @@ class SamplingCallback(LoggingCallback):
     def _figures(self) -> dict[str, float]:
         found = Estimate(math.nan, math.nan)
         if self._ready and (self._given or self._seen):
-            is_all_data = self._seen <= self._max_examples
-            if self._kept is None and not is_all_data:
-                self._warn_of_outliers()
-            self._kept = self._kept or self._given or (self._reservoir.batches(), is_all_data)
+            self._kept = self._kept or self._given or self._sample()
             if weights_are_finite(self.model):
                 found = self._measure(*self._kept)
         return {self._name: found.value, f"{self._name}_stderr": found.stderr}
 
-    def _warn_of_outliers(self) -> None:
-        kept = sorted(self._reservoir.batches(), key=lambda batch: batch.layout)
-        score = OutlierScore(max(rebatch(kept, self._max_examples), key=lambda batch: batch.size))
-        outlying = sum(score(each).sum() for each in self._largest.batches())
-        if outlying > _MAX_OUTLIER_SHARE * self._seen:
-            warn(
-                "A few training examples are far larger than the rest. The callback's uniform "
-                f"sample may miss them, and {self._name!r} and its error may then be far too low. "
-                "Pass the data to the callback, which then samples them more often."
-            )
+    def _sample(self) -> tuple[list[Batch], bool]:
+        """Returns the examples that were kept from `fit`, and whether they are all of them.
+
+        A uniform sample would miss the rare large examples, which can carry most of a measure. So
+        those are kept apart, repeated to make up a third of the result, and weighted down to match.
+        """
+        uniform, large = self._reservoir.batches(), self._largest.batches()
+        if self._seen <= self._max_examples or not large or self._size is None:
+            return uniform, self._seen <= self._max_examples
+        rest = [each.take(self._size(each) <= self._largest.threshold) for each in uniform]
+        num_rest, num_large = (sum(each.size for each in part) for part in (rest, large))
+        copies = max(num_rest // (2 * num_large), 1)
+        factor = max(num_rest, 1) / (self._seen - num_large) / copies
+        weighted = [_weighted(each, 1.0) for each in rest if each.size]
+        return weighted + [_weighted(each, factor) for each in large] * copies, False
 
     def _on_batch(self, x: Nest, y: Nest, weight: Nest) -> None:
         if self._given is None:
@@ -104,7 +102,7 @@ class SamplingCallback(LoggingCallback):
             counts = row_weights(batch if per_example else Batch(batch.x)) > 0
             self._seen += int(counts.sum())
             self._size = self._size or OutlierScore(batch)
-            self._largest.offer(batch, self._size.ratios(batch) * counts)
+            self._largest.offer(batch, self._size(batch) * counts)
             self._reservoir.offer(batch, self._rng.random(batch.size) * counts)
         else:
             batch = self._given[0][0]
@@ -118,3 +116,8 @@ class SamplingCallback(LoggingCallback):
         is_all_data = examples.count <= self._max_examples
         batches = examples if is_all_data else examples.draw(self._max_examples, self._rng)
         return [batch if self._labelled else batch._replace(y=()) for batch in batches], is_all_data
+
+
+def _weighted(batch: Batch, factor: float) -> Batch:
+    weight = np.ones(batch.size) if absent(batch.weight) else batch.weight
+    return batch._replace(weight=tf.nest.map_structure(lambda each: factor * each, weight))

@@ -26,10 +26,6 @@ class OutlierScore:
         ]
 
     def __call__(self, batch: Batch) -> Array:
-        ratios = self.ratios(batch)
-        return np.where(ratios > _FAR, ratios, 0)
-
-    def ratios(self, batch: Batch) -> Array:
         scores = np.zeros(batch.size)
         for leaf, size, features in zip(_floats(batch), self._sizes, self._features, strict=True):
             scores = np.fmax(scores, _mean_squares(leaf) / (size or np.inf))
@@ -37,7 +33,7 @@ class OutlierScore:
                 centre, low, high = features
                 spread = np.where(high > low, high - low, np.inf)
                 scores = np.fmax(scores, np.max(np.square((leaf - centre) / spread), 1))
-        return np.where(np.isfinite(scores), scores, 0)
+        return np.where(np.isfinite(scores) & (scores > _FAR), scores, 0)
 
 
 def _floats(batch: Batch) -> list[Array]:

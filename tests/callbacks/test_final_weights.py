@@ -101,7 +101,7 @@ def test_a_model_that_was_trained_without_being_built():
     np.testing.assert_allclose(bayes.predict(X, verbose=0), plain(X), atol=1e-5)
 
 
-def test_rare_large_examples_are_warned_of_or_sampled():
+def test_rare_large_examples_are_sampled():
     x = np.random.default_rng(1).normal(size=(5000, 3)).astype("float32")
     x[77::2000] *= 300
     model = problems.mlp(3, layers.Dense(1, use_bias=False))
@@ -109,7 +109,7 @@ def test_rare_large_examples_are_warned_of_or_sampled():
     callbacks = [
         ctk.CSCallback(data, max_examples=256, name=n) for n, data in (("fed", None), ("given", x))
     ]
-    with pytest.warns(ctk.ReliabilityWarning, match="far larger than the rest.*'fed'"):
-        logs = model.fit(x, x[:, 0], 500, verbose=0, callbacks=callbacks).history
+    logs = model.fit(x, x[:, 0], 500, verbose=0, callbacks=callbacks).history
     truth = np.mean(x.astype(float) ** 2 @ model.get_weights()[0] ** 2)
-    assert abs(logs["given"][0] - truth) < 3 * logs["given_stderr"][0] < truth
+    for name in ("fed", "given"):
+        assert abs(logs[name][0] - truth) < 3 * logs[f"{name}_stderr"][0] < truth
