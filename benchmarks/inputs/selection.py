@@ -60,7 +60,7 @@ TASKS = {
 
 
 def posterior(model, x, y, **options):
-    bayes = ctk.ConnectivityLaplace(model, method="kronecker", **options)
+    bayes = ctk.ConnectivityLaplace(model, method="kronecker", prior_scale=1.0, **options)
     bayes.fit(x, y, verbose=0)
     return bayes
 

@@ -16,11 +16,11 @@ from benchmarks.shared import images
 
 
 def methods(task, args):
-    model, stopped = task.trained(), task.trained(early_stopping=True)
+    model = task.trained()
 
     @functools.lru_cache(1)
     def fitted(wrapper, network, tuned):
-        bayes = wrapper(network, method=args.method)
+        bayes = wrapper(network, method=args.method, prior_scale="auto" if tuned else 1.0)
         held = task.parts["validation"] if tuned else None
         bayes.fit(*task.parts["train"], validation_data=held, verbose=0)
         print(bayes.report)
@@ -35,13 +35,11 @@ def methods(task, args):
         "The network": lambda: baselines.network(task, model),
         "Temperature scaling": lambda: baselines.temperature_scaling(task, model),
         "Connectivity Laplace": lambda: ours(connectivity, model, True),
-        "Connectivity Laplace, no validation data": lambda: ours(connectivity, model, False),
+        "Connectivity Laplace, prior_scale=1": lambda: ours(connectivity, model, False),
         "Connectivity Laplace, the paper's votes": lambda: baselines.smoothed_votes(
             task, fitted(connectivity, model, False)
         ),
         "Linearized Laplace": lambda: ours(linearized, model, True),
-        "Stopped early: the network": lambda: baselines.network(task, stopped),
-        "Stopped early: no validation data": lambda: ours(connectivity, stopped, False),
         "MC dropout": lambda: baselines.mc_dropout(task),
         "Batch ensemble": lambda: baselines.batch_ensemble(task),
         "Deep ensemble": lambda: baselines.deep_ensemble(task),

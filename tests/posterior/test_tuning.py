@@ -78,6 +78,7 @@ def test_both_kinds_of_uncertainty_are_stable_between_small_validation_sets(meth
 
 def test_a_classifier_is_tuned_to_the_mode_of_the_documented_prior():
     trained, (x, y) = problems.binary(), problems.class_data(50, 2, seed=1)
+    y[::2] = 1  # So that a bias is due.
     bayes = ctk.ConnectivityLaplace(trained.model, method="kronecker")
     untuned = problems.fit(bayes, trained.x, trained.y).report.spread
     logits, (nodes, weights) = bayes.function_distribution(x), scipy.special.roots_hermitenorm(200)
@@ -87,14 +88,15 @@ def test_a_classifier_is_tuned_to_the_mode_of_the_documented_prior():
     report = problems.fit(bayes, trained.x, trained.y, **options).report
 
     def objective(logs):
-        spread, temperature = np.exp(logs)
-        draws = (mean + spread * deviation * nodes) / temperature + report.class_bias
+        (spread, temperature), bias = np.exp(logs[:2]), logs[2]
+        draws = (mean + spread * deviation * nodes) / temperature + bias
         draws *= 2 * y[:, None] - 1
         loss = -np.log(scipy.special.expit(draws) @ weights / weights.sum()).sum()
-        return loss - scipy.stats.norm(0, [0.5, 1]).logpdf([logs[0] - logs[1], logs[1]]).sum()
+        return loss - scipy.stats.norm(0, [0.5, 1, 1]).logpdf([logs[0] - logs[1], *logs[1:]]).sum()
 
-    want = np.exp(scipy.optimize.minimize(objective, [0, 0]).x)
-    np.testing.assert_allclose([report.spread / untuned, report.temperature], want, rtol=0.01)
+    want = np.exp(scipy.optimize.minimize(objective, [0, 0, 0]).x)
+    found = report.spread / untuned, report.temperature, *np.exp(report.class_bias)
+    np.testing.assert_allclose(found, want, rtol=0.01)
 
 
 def test_given_scales_are_kept():

@@ -25,8 +25,8 @@ REJECTING = 2.0
 """The gain in the summed log-likelihood at which one parameter's value is rejected, at about 5%."""
 _MOST_NUMBERS = 2**21
 """Past so many logits, the search uses the fewest draws. Its result is judged with all."""
-_TEMPERATURE_DEVIATION, _WIDTH_DEVIATION = 1.0, 0.5
-"""The standard deviations of `ScalePrior`, in logarithms."""
+_TEMPERATURE_DEVIATION, _WIDTH_DEVIATION, _BIAS_DEVIATION = 1.0, 0.5, 1.0
+"""The standard deviations of `ScalePrior`: in the logarithms of the scales, and in logits."""
 
 
 class ScalePrior(NamedTuple):
@@ -36,6 +36,9 @@ class ScalePrior(NamedTuple):
     tell which is due. The best fit to them then has only aleatoric or only epistemic uncertainty.
     The split follows the standard deviation of the logits, which is the width over the temperature,
     so that ratio has the tighter prior. The labels are left to set the overall confidence.
+
+    The class biases have a normal prior too. Without it, a class that few labels leave without a
+    mistake gets an arbitrarily large bias.
 
     Attributes:
         untuned: The calibration at the centre of the prior.
@@ -47,8 +50,8 @@ class ScalePrior(NamedTuple):
     log_prior_scale: float
     is_width_tuned: bool
 
-    def penalty(self, calibration: Calibration) -> tuple[float, dict[str, float]]:
-        """Returns minus the log-density, and its slopes in the logarithms of the tuned scales."""
+    def penalty(self, calibration: Calibration) -> tuple[float, dict[str, Any]]:
+        """Returns minus the log-density, and its slopes in the biases and the log-scales."""
         temperature, spread, noise = (
             float(np.log(getattr(calibration, name) / getattr(self.untuned, name)))
             for name in ("temperature", "spread", "noise")
@@ -58,7 +61,9 @@ class ScalePrior(NamedTuple):
         ratio_slope = self.is_width_tuned * ratio / _WIDTH_DEVIATION**2
         value = ratio * ratio_slope + (temperature**2 + noise**2) / _TEMPERATURE_DEVIATION**2
         temperature_slope = temperature / _TEMPERATURE_DEVIATION**2 - ratio_slope
-        return value / 2, {"temperature": temperature_slope, "spread": ratio_slope}
+        bias = np.asarray(calibration.bias - self.untuned.bias) / _BIAS_DEVIATION
+        slopes = {"temperature": temperature_slope, "spread": ratio_slope}
+        return (value + float(np.sum(bias**2))) / 2, slopes | {"bias": bias / _BIAS_DEVIATION}
 
 
 class CalibrationFit(NamedTuple):
