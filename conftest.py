@@ -9,6 +9,7 @@ import pytest
 # The class whose example comes first, by a part of the doctest's name.
 CONTINUED = {
     "._wrappers.": "ConnectivityLaplace",
+    ".fidelity.": "ConnectivityLaplace",
     ".EWC.": "EWC",
     ".LaplaceRegressor.": "sklearn.LaplaceRegressor",
     ".LaplaceClassifier.": "sklearn.LaplaceClassifier",

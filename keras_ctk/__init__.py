@@ -17,12 +17,14 @@ from keras_ctk._callbacks.bound import BoundCallback
 from keras_ctk._callbacks.connectivity_sharpness import CSCallback
 from keras_ctk._continual.ewc import EWC
 from keras_ctk._curvature.fisher import fisher_diagonal
+from keras_ctk._distillation.fidelity import Fidelity
 from keras_ctk._kernels.matrix import connectivity_kernel, neural_tangent_kernel
 from keras_ctk._kernels.spectrum import Spectrum, kernel_spectrum
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._posterior.plan import Plan
 from keras_ctk._posterior.report import Report
 from keras_ctk._sharpness.connectivity import Sharpness, connectivity_sharpness
+from keras_ctk._wrappers.distilled import Distilled
 from keras_ctk._wrappers.laplace import ConnectivityLaplace, LinearizedLaplace
 from keras_ctk._wrappers.mixture import Mixture
 from keras_ctk._wrappers.pac_bayes import pac_bayes_bound
@@ -35,7 +37,9 @@ __all__ = [
     "BoundCallback",
     "CSCallback",
     "ConnectivityLaplace",
+    "Distilled",
     "Estimate",
+    "Fidelity",
     "LinearizedLaplace",
     "Mixture",
     "Plan",

@@ -5,7 +5,8 @@ example was used, so a file has two aggregates in its place:
 
 - A signed count sketch. Each hash picks a cell and a sign, and the sign is added to the cell. Sign
   times cell, summed over other examples, estimates how many of them went into the sketch.
-- A checksum of each whole data set, for those that are too small or repetitive for the sketch.
+- A checksum of each whole data set, for those that are too small or repetitive for the sketch. It
+  is the sum of the hashes, and so also finds that data set at the start or the end of a longer one.
 
 Examples of few possible values also recur by chance. So only those that occur once are compared,
 and their matches must exceed what the repeats within each data set lead one to expect.
@@ -140,25 +141,31 @@ class Seen:
         recent: The examples that were given in this process.
         others: Records that cannot be merged with those: from files, or of a mixture's members.
         checksums: One for each data set that was given.
+        running_sums: In the record of a single data set, the checksum of its first n examples.
     """
 
     recent: _Hashes = field(default_factory=_Hashes)
     others: tuple[_Hashes | _Sketch, ...] = ()
     checksums: frozenset[int] = frozenset()
+    running_sums: Array = field(default_factory=lambda: _Hashes().hashes)
 
     @classmethod
     def of(cls, batches: Iterable[Array]) -> "Seen":
         """Returns the record of one data set, from the `example_hashes` of its batches."""
         kept, waiting, count = _Hashes(), [_Hashes().hashes], 0
+        first, room = waiting[:], _MAX_HASHES
         for batch in batches:
+            first += [batch[:room]] if room else []
             waiting.append(batch)
-            count += len(batch)
+            count, room = count + len(batch), max(room - len(batch), 0)
             if count >= _MAX_HASHES:
                 kept, waiting, count = kept.merged(_once_each(waiting)), waiting[:1], 0
         kept = kept.merged(_once_each(waiting)).untiled()
         checksum = int(kept.hashes @ kept.counts.astype(np.uint64))
         enough = len(kept.hashes) >= _MIN_EXAMPLES_IN_CHECKSUM
-        return cls(kept, (), frozenset([checksum] if enough else []))
+        return cls(
+            kept, (), frozenset([checksum] if enough else []), np.concatenate(first).cumsum()
+        )
 
     @classmethod
     def pooled(cls, members: Iterable["Seen"]) -> "Seen":
@@ -171,11 +178,22 @@ class Seen:
         recent = self.recent.merged(other.recent).untiled()
         return Seen(recent, self.others + other.others, self.checksums | other.checksums)
 
-    def share_of(self, new: "Seen") -> float:
-        """Returns the share of one data set that was seen, or 0 if chance explains the matches."""
+    def share_of(self, new: "Seen", any_labels: bool = False) -> float:
+        """Returns the share of one data set that was seen, or 0 if chance explains the matches.
+
+        With `any_labels`, an input that is in memory also counts if its labels have changed.
+        """
         if self.checksums & new.checksums:
             return 1.0
-        return max(_share(part, new.recent) for part in (self.recent, *self.others))
+        parts = [self.recent, *self.others]
+        if any_labels:
+            inputs = _Hashes(mask=~_LABEL_BITS)
+            parts += [inputs.merged(part) for part in parts if isinstance(part, _Hashes)]
+        shares, sums = [_share(part, new.recent) for part in parts], new.running_sums
+        for ends in (sums, sums[-1:] - sums[-2::-1]):
+            found = np.flatnonzero(np.isin(ends, np.array(list(self.checksums), np.uint64)))
+            shares += list((found + 1) / max(len(sums), 1))
+        return float(max(shares))
 
     def to_arrays(self) -> dict[str, Array]:
         """Returns the aggregates, without any sketch that is too small ever to raise an alarm."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from keras_ctk._base import arguments
-from keras_ctk._data.batch import example_size
 from keras_ctk._data.run import SMALL_WORK, batch_size_within
 from keras_ctk._jacobian.linearisation import Linearisation
 
@@ -55,9 +54,7 @@ class BatchSizer:
         structure = self.linear.structure
         if self.linear.prefix and not self.from_features:
             numbers += structure.flow.activations
-        # The activations were counted on one example. Attention grows with the square of its size.
-        growth = max(self.input_size / max(example_size(structure.example), 1), 1)
-        needed = numbers * growth ** (2 if structure.flow.attention else 1) * self.linear.dtype.size
+        needed = numbers * structure.growth(self.input_size) * self.linear.dtype.size
         remedy = "Lower `num_samples`, use shorter or smaller inputs"
         arguments.within_budget("A single example", needed, max(self.budget, SMALL_WORK), remedy)
         return batch_size_within(room, needed, self.max_size)

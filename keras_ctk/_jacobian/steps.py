@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Hashable
 
-import tensorflow as tf
-
 from keras_ctk._base.types import JitCompile, Nest
 from keras_ctk._data.run import Feed
 from keras_ctk._data.step import Compiled, Step
@@ -30,21 +28,17 @@ def product_step(
 
     def recover(error: Exception, feed: Feed) -> tuple[JitCompile, Compiled] | None:
         """Moves a product that has failed to another route, unless the inputs are at fault."""
-        try:
-            linear.forward(linear.point, feed.x)
-        except tf.errors.OpError as cause:
-            raise ValueError(
-                "The model cannot be called on some of `x`. Check its shape and its range, such "
-                f"as that of an embedding's indices. TensorFlow says: {cause.message[-400:]}"
-            ) from cause
+        linear.signature.check_callable(feed.x)
         return configuration() if linear.products.fall_back(uses, error) else None
 
     return Step(function, *configuration(), linear.replicas, recover, inputs_only, linear.xla_use)
 
 
-def plain_step(linear: Linearisation, function: Callable[..., Nest], key: Hashable) -> Step:
+def plain_step(
+    linear: Linearisation, function: Callable[..., Nest], key: Hashable, inputs_only: bool = False
+) -> Step:
     """Returns a step without XLA, since one forward pass is over before it would have compiled."""
-    return Step(function, False, _cached(linear, key), linear.replicas)
+    return Step(function, False, _cached(linear, key), linear.replicas, inputs_only=inputs_only)
 
 
 def _cached(linear: Linearisation, key: Hashable) -> Compiled:

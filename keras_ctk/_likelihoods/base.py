@@ -171,6 +171,10 @@ class Likelihood(Loss, Averaging, Predictive):
         """Returns it with so few draws that averaging costs less than a network of this size."""
         return self
 
+    def for_one_pass(self, outputs: int, multiplications: float, root_width: int) -> Self:
+        """Returns it with so few draws that averaging costs only a part of that network's time."""
+        return self
+
     def why_unsuited(self, width: int, classes_last: bool) -> str | None:
         """Returns why it cannot describe an output of this many units, with the remedy."""
         return None

@@ -5,7 +5,9 @@ prediction takes the rate to be gamma-distributed, with the mean μ and the vari
 Poisson count it is then negative binomial, and otherwise it is the one of the same two moments.
 """
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -18,8 +20,20 @@ from keras_ctk._likelihoods.distributions import CountPrediction, per_example, t
 from keras_ctk._likelihoods.predictive import Prediction
 from keras_ctk._likelihoods.regression import Regression, from_variances, output_variance
 from keras_ctk._likelihoods.tails import FromTails
+from keras_ctk._linalg.beta import beta_tail
 
 LEAST_DISPERSION = 1e-8
+_IN_FLOAT32 = contextvars.ContextVar("in_float32", default=False)
+
+
+@contextlib.contextmanager
+def in_float32() -> Iterator[None]:
+    """Traces the tails by a slower formula, for a graph that is going to run in float32."""
+    token = _IN_FLOAT32.set(True)
+    try:
+        yield
+    finally:
+        _IN_FLOAT32.reset(token)
 
 
 class _Parameters(NamedTuple):
@@ -80,13 +94,20 @@ class Counts(FromTails, Regression):
 
     def at_most(self, prediction: Prediction, y: Tensor) -> Tensor:
         rate, dispersion = _rate_and_dispersion(prediction)
-        below = tf.math.betainc(1 / dispersion, tf.maximum(y, 0) + 1, 1 / (1 + rate * dispersion))
+        count = tf.maximum(y, 0) + 1
+        if _IN_FLOAT32.get():
+            below = beta_tail(count, 1 / dispersion, tf.math.log(rate / count), upper=True)
+        else:
+            below = tf.math.betainc(1 / dispersion, count, 1 / (1 + rate * dispersion))
         return tf.where(y < 0, tf.zeros_like(y), below)
 
     def at_least(self, prediction: Prediction, y: Tensor) -> Tensor:
         rate, dispersion = _rate_and_dispersion(prediction)
-        odds = rate * dispersion
-        above = tf.math.betainc(tf.maximum(y, 1), 1 / dispersion, odds / (1 + odds))
+        odds, count = rate * dispersion, tf.maximum(y, 1)
+        if _IN_FLOAT32.get():
+            above = beta_tail(count, 1 / dispersion, tf.math.log(rate / count), upper=False)
+        else:
+            above = tf.math.betainc(count, 1 / dispersion, odds / (1 + odds))
         return tf.where(y < 1, tf.ones_like(y), above)
 
 

@@ -163,7 +163,7 @@ class _OfPosterior(_Counting):
         if self.needs_kl and attached.kl is None:
             raise ValueError(
                 f"{type(self).__name__} needs the posterior's KL, which was not computed. Call "
-                "`compile` with this metric before `fit`."
+                "`compile` with this metric before `fit`. A mixture or a distilled model has none."
             )
         self._add(given, given.prediction.votes, y_pred, sample_weight)
         self._kl.assign(attached.kl or 0.0)  # With every batch, since a reset zeroes it.

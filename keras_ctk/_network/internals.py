@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.rnn import cudnn_ok
 from keras.src.saving import object_registration
+from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import gen_nn_ops
 
 from keras_ctk._base.types import Tensor
@@ -145,6 +146,11 @@ class HidingLayer(keras.Layer):
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
         tables = {f"table_{n}": each for n, each in enumerate(lookup_tables(*self._hidden()))}
         return {**super()._trackable_children(save_type, **kwargs), **tables}
+
+
+def op_definition(kind: str) -> Any:
+    """Returns the `OpDef` of a type of operation, with its inputs, outputs and attributes."""
+    return op_def_registry.get(kind)
 
 
 def mask_of(tensor: Tensor) -> Tensor | None:

@@ -70,6 +70,11 @@ class MaskTracker:
                 stack.enter_context(internals.replaced(layer, "call", record))
             yield
 
+    def layers_given(self, count: int) -> set[int]:
+        """Returns the ids of the layers whose first input had this length on its first axis."""
+        given = (call for call in self._calls if call.inputs and call.inputs[0].shape.rank)
+        return {id(call.layer) for call in given if call.inputs[0].shape[0] == count}
+
     def padding_of(self, outputs: Sequence[Tensor]) -> list[Padding | None]:
         """For each output of the recorded call. None if it has no masked input's positions."""
         made = [each for call in self._calls for each in call.outputs]

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._data.batch import example_size
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.traced import Traced
 from keras_ctk._network import internals
@@ -56,8 +57,10 @@ class ModelStructure:
         example: The inputs that it was traced on.
         mask_handling: The one in use.
         recovered: The heads that get back a mask which Keras has dropped.
+        batch_first: The ids of the layers whose input has a row for each example.
     """
 
+    batch_first: set[int]
     flow: Flow
     heads: list[Head]
     output_nest: Nest
@@ -121,6 +124,11 @@ class ModelStructure:
         last = {id(v) for i in self.flow.last for v in owners[i].weights} & self.trainable
         return {i for i, variable in enumerate(self.pure.variables) if id(variable) in last}
 
+    def growth(self, input_size: int) -> float:
+        """Returns how many times as many activations an example of this size has as `example`."""
+        ratio = max(input_size / max(example_size(self.example), 1), 1)
+        return ratio**2 if self.flow.attention else ratio
+
     def pack(self, per_head: list[Any]) -> Nest:
         """One item for each head, arranged like the model's outputs."""
         return tf.nest.map_structure(lambda index: per_head[index], self.output_nest)
@@ -172,6 +180,7 @@ class ModelStructure:
             nest = self.pure(values, x).outputs
         self._digest = graph_digest(values[0].graph, self.pure.model)
         outputs, inputs = tf.nest.flatten(nest), tf.nest.flatten(x)
+        self.batch_first = tracker.layers_given(inputs[0].shape[0])
         self.output_nest = tf.nest.pack_sequence_as(nest, range(len(outputs)))
         trainable = {
             i: values[i] for i, v in enumerate(self.pure.variables) if id(v) in self.trainable

@@ -32,6 +32,8 @@ class Signature:
         dtype: The type of the outputs of `forward`.
 
     Attributes:
+        structure: The model's structure.
+        values: The snapshot.
         heads: The model's outputs, flattened.
         pack: Arranges a list with one item for each head like the model's outputs.
     """
@@ -46,28 +48,38 @@ class Signature:
     ) -> None:
         self.model, self.heads, self.pack = structure.pure.model, structure.heads, structure.pack
         self.probe = first_rows(x, max(len(tf.nest.flatten(structure.example)[0]), 1))
-        self.dtype, self._structure, self._forward, self._values = dtype, structure, forward, values
+        self.dtype, self.structure, self._forward, self.values = dtype, structure, forward, values
         self._masks = Traced(lambda *args: forward(*args).masks, (0, 1))
         self._shapes = {example_shapes(structure.example): [head.shape for head in self.heads]}
         self._checked_at_call, self._checked_attributes = -1, object()
 
     def masks(self, x: Nest) -> list[Tensor]:
         """Returns each head's mask, from a graph that leaves out what the masks do not need."""
-        return self._masks(self._values, x)
+        return self._masks(self.values, x)
 
     def output_shapes(self, x: Nest) -> list[tuple[int, ...]]:
         """Returns the outputs' shapes for one example. Refuses inputs that don't fit the model."""
-        x = self._structure.example if are_features(x) else x
+        x = self.structure.example if are_features(x) else x
         layout = example_shapes(x)
         if layout not in self._shapes:
             first = first_rows(x, 1)
             # An untraced call words the error well, but is slow for each length of a sequence.
             if expected_inputs(self.model).accepts(first):
-                outputs = self._forward(self._values, first).native
+                outputs = self._forward(self.values, first).native
             else:
-                outputs = plain_outputs(self._structure.pure, self._values, first)
+                outputs = plain_outputs(self.structure.pure, self.values, first)
             self._shapes[layout] = [tuple(output.shape[1:]) for output in outputs]
         return self._shapes[layout]
+
+    def check_callable(self, x: Nest) -> None:
+        """Refuses a batch whose values the model fails on."""
+        try:
+            self._forward(self.values, x)
+        except tf.errors.OpError as cause:
+            raise ValueError(
+                "The model cannot be called on some of `x`. Check its shape and its range, such "
+                f"as that of an embedding's indices. TensorFlow says: {cause.message[-400:]}"
+            ) from cause
 
     def output_size(self, x: Nest) -> int:
         """Returns how many numbers the model gives for one example of `x`."""
@@ -83,17 +95,17 @@ class Signature:
 
     def check_if_traced(self) -> None:
         """Checks the model again after a new trace, which sees any global that has changed."""
-        if self._checked_at_call != self._structure.pure.calls:
+        if self._checked_at_call != self.structure.pure.calls:
             self.check_unchanged()
 
     def check_unchanged(self) -> None:
         """Refuses to go on if the model, given the snapshot's weights, is another function."""
-        pure = self._structure.pure
+        pure = self.structure.pure
         with MODEL_LOCK, tf.init_scope():
             checked = self._checked_at_call, self._checked_attributes
             if checked == (pure.calls, attributes(self.model)):
                 return
-            if self._structure.is_same_function():
+            if self.structure.is_same_function():
                 self._checked_at_call, self._checked_attributes = pure.calls, attributes(self.model)
                 return
         raise RuntimeError(

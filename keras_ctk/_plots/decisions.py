@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_ctk._plots.axes import axes_for, check_type, with_legend
 from keras_ctk._plots.predictions import answers_of
-from keras_ctk._wrappers.fitting import Wrapper
+from keras_ctk._wrappers.deciding import Deciding
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -104,7 +104,7 @@ def coverage(
         [[0.5, 0.5], [0.9, 0.75]]
         >>> plt.close(ax.figure)
     """
-    check_type("bayes", bayes, Wrapper, "a fitted `ConnectivityLaplace`")
+    check_type("bayes", bayes, Deciding, "a fitted `ConnectivityLaplace`")
     found, ax = bayes._coverages(x, y, sorted(levels)), axes_for(ax)
     ax.axline((levels[0], levels[0]), slope=1, color="gray", linestyle=":", linewidth=1)
     ax.plot(sorted(levels), found, marker="o", markersize=3, label=label)

@@ -10,7 +10,7 @@ from keras_ctk._base import arguments
 from keras_ctk._base.types import Array
 from keras_ctk._likelihoods import labels, scores
 from keras_ctk._plots.axes import axes_for, check_type, with_legend
-from keras_ctk._wrappers.fitting import Wrapper
+from keras_ctk._wrappers.deciding import Deciding
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -63,7 +63,7 @@ def intervals(
         ['predictive mean', '90% interval']
         >>> plt.close(ax.figure)
     """
-    check_type("bayes", bayes, Wrapper, "a fitted `ConnectivityLaplace`")
+    check_type("bayes", bayes, Deciding, "a fitted `ConnectivityLaplace`")
     arrays = all(hasattr(leaf, "__array__") or np.isscalar(leaf) for leaf in keras.tree.flatten(x))
     if not arrays and (y is not None or along is not None):
         raise ValueError(

@@ -1,9 +1,11 @@
 """What a posterior method provides."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol, Self
+
+import numpy as np
 
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._curvature.ggn import Curvature
@@ -48,6 +50,9 @@ class Covariance(Protocol):
 
     def rescaled(self, prior: float, noise: float) -> Self:
         """With α and every σ multiplied by these, which are equal if there are no `root_scales`."""
+
+    def redrawn(self, count: int, rng: np.random.Generator) -> Iterator[Self]:
+        """Yields it again and again with up to `count` samples, which are new where it can draw."""
 
     def linearisation(self, linear: Linearisation) -> Linearisation:
         """The model's, in the coordinates c that this covariance and its prior are over."""

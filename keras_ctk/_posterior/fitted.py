@@ -47,6 +47,20 @@ class Fitted:
         known = self.familiarity.without_examples()
         return replace(self, familiarity=known, report=replace(self.report, stored_features=0))
 
+    def with_validation(self, held_out: Seen) -> Seen:
+        """Returns `tuned_on` with new validation data, unless the posterior has that data."""
+        if share := self.seen.share_of(held_out):
+            raise ValueError(
+                f"About {share:.0%} of `validation_data` is in the posterior, so tuning on it "
+                "would make the posterior too sure. Pass held-out examples."
+            )
+        if self.tuned_on.checksums & held_out.checksums:
+            return self.tuned_on
+        # Validation examples may well come again, and must not then count as repeating by chance.
+        if self.tuned_on.share_of(held_out):
+            return Seen.pooled([self.tuned_on, held_out])
+        return self.tuned_on + held_out
+
     @property
     def decisions(self) -> Decisions:
         return Decisions(self.ensemble, self.scores, self.familiarity, self.guarantee_ended)

@@ -16,6 +16,7 @@ from keras_ctk._jacobian.batch_sizer import BatchSizer
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.steps import product_step
 from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._network.network import Network
 from keras_ctk._network.signature import Signature
 from keras_ctk._posterior.covariance import Covariance
 from keras_ctk._posterior.noise.model import Noise
@@ -45,12 +46,18 @@ class LinearisedPredictor:
     memory_budget: float
     difference_step: float = 0.0
 
+    has_joint_roots = True
+
     def __post_init__(self) -> None:
         self._checked_products(Request(exact=False))
 
     @property
     def signature(self) -> Signature:
         return self.linear.signature
+
+    @property
+    def network(self) -> Network:
+        return self.linear.network
 
     @property
     def correlations(self) -> list[Array | None]:
@@ -60,12 +67,17 @@ class LinearisedPredictor:
     def root_width(self) -> int:
         return self.covariance.num_samples or self.linear.size
 
+    @property
+    def takes_derivatives(self) -> bool:
+        return not set(self.linear.network.indices) <= self.linear.structure.last_layers()
+
     @functools.cached_property
     def arrays(self) -> dict[str, Tensor]:
         """The tensors of the posterior itself, without the network's weights."""
         more = {f"noise {n}": each.varying for n, each in enumerate(self.noises)}
         more["mean"] = self.mean
-        return self.covariance.tensors() | {k: v for k, v in more.items() if v is not None}
+        with tf.init_scope():  # They outlive any trace that is the first to read them.
+            return self.covariance.tensors() | {k: v for k, v in more.items() if v is not None}
 
     def description(self) -> tuple[str, int, int]:
         size = sum(t.shape.num_elements() * t.dtype.size for t in tf.nest.flatten(self.arrays))
@@ -106,12 +118,16 @@ class LinearisedPredictor:
             room = min(room, _MOST_BYTES)
         return batch_size_within(room, caller_bytes, sizer.for_products(vectors))
 
-    def wide_scales(self, root_width: int) -> Array:
-        """Returns the factors on a tuning root that make α a few times the weights' own size."""
-        linear, covariance = self.linear, self.covariance
+    @property
+    def widening(self) -> float:
+        """The factor that makes α a few times the weights' own size."""
+        linear = self.linear
         weights = linear.network.flatten(linear.network.chosen(linear.point.values))
         size = 1.0 if linear.space == "connectivity" else float(tf.norm(weights)) / linear.size**0.5
-        factor = _WIDE * size / covariance.prior_scale
+        return float(_WIDE * size / self.covariance.prior_scale)
+
+    def wide_scales(self, root_width: int) -> Array:
+        covariance, factor = self.covariance, self.widening
         if covariance.root_scales(root_width) is None:
             return np.asarray(factor)
         return np.asarray(covariance.rescaled(factor, 1).root_scales(root_width))

@@ -10,8 +10,7 @@ import numpy as np
 from keras_ctk._base.results import Result
 from keras_ctk._base.types import Array
 from keras_ctk._likelihoods.base import Calibration
-from keras_ctk._posterior.linearised import LinearisedPredictor
-from keras_ctk._posterior.noise.model import Noise
+from keras_ctk._posterior.noise.model import Noise, WithNoise
 
 PER_OUTPUT = (
     "likelihood",
@@ -33,7 +32,8 @@ class Report(Result):
 
     Attributes:
         method: The method that was used, after "auto" has been resolved. For a `Mixture` it is
-            "mixture", and the scales are None because each member has its own.
+            "mixture", and the scales are None because each member has its own. For a
+            `Distilled` it is "distilled", and the fields about the solver are the posterior's.
         likelihood: The likelihood's name, for each output.
         prior_scale: α, the standard deviation of the prior.
         noise_scale: The noise scale σ for each output, and after tuning for each of its columns. If
@@ -97,9 +97,9 @@ class Report(Result):
         )
 
 
-def report_of(predictor: LinearisedPredictor, **fields: Any) -> Report:
+def report_of(predictor: WithNoise, **fields: Any) -> Report:
     """With what the predictor says of each output."""
-    calibrations, pack = predictor.calibrations, predictor.linear.structure.pack
+    calibrations, pack = predictor.calibrations, predictor.signature.pack
     heads = list(zip(predictor.likelihoods, calibrations, predictor.noises, strict=True))
     return Report(
         likelihood=pack([likelihood.name for likelihood in predictor.likelihoods]),

@@ -44,7 +44,7 @@ def update_posterior(
     familiarity = earlier.familiarity and earlier.familiarity.by_features_alone()
     if validation is not None:
         recorded = record(predictor, validation, given_settings, new.monitor)
-        familiarity, constants = recorded.familiarity, [None] * len(noise)
+        familiarity, constants = recorded.familiarity or familiarity, [None] * len(noise)
         tuning = replace(new, settings=given_settings)
         predictor = tune(predictor, recorded, prior, tuning, constants)
     posterior = posterior_of(new, predictor, residual)
@@ -67,14 +67,7 @@ def _seen_after(
             "twice would make it too sure. Pass only new examples, or call `fit` on all the data."
         )
     seen, held_out = earlier.seen + added, new.seen(validation) if validation else Seen()
-    if share := seen.share_of(held_out):
-        raise ValueError(
-            f"About {share:.0%} of `validation_data` is in the posterior, so tuning on it would "
-            "make the posterior too sure. Pass held-out examples."
-        )
-    # The same validation data may well come again, and must not then count as repeating by chance.
-    is_new = not earlier.tuned_on.share_of(held_out)
-    return seen, earlier.tuned_on + held_out if is_new else earlier.tuned_on
+    return seen, replace(earlier, seen=seen).with_validation(held_out)
 
 
 def _noise(predictor: LinearisedPredictor) -> tuple[Array, list[Array]]:

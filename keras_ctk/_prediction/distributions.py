@@ -46,6 +46,14 @@ def over_outputs(results: Results[OutputGaussian], covariance: str) -> list[Any]
     return _mixed([list(map(gaussian, heads)) for heads in results])
 
 
+def check_joint(ensemble: Ensemble[Predictor], what: str) -> None:
+    if not all(member.has_joint_roots for member in ensemble.members):
+        raise ValueError(
+            f"{what} needs the covariance between two inputs or positions, and a distilled model "
+            "describes each one alone. Use the posterior itself, or `predict_interval(joint=True)`."
+        )
+
+
 def check_multivariate(ensemble: Ensemble[Predictor]) -> None:
     """Refuses, before any prediction, a request that `multivariate` could not answer."""
     pairs = zip(ensemble.likelihoods, ensemble.signature.heads, strict=True)
@@ -55,6 +63,9 @@ def check_multivariate(ensemble: Ensemble[Predictor]) -> None:
             f'The {ensemble.likelihoods[0].name} likelihood has no form for `covariance="outputs"`.'
             ' `function_distribution(x, "outputs")` gives the covariance without the noise.'
         )
+    pairs = zip(ensemble.likelihoods, ensemble.signature.heads, strict=True)
+    if any(isinstance(e, Symmetric) and math.prod(h.shape) > h.width for e, h in pairs):
+        check_joint(ensemble, 'For an output with positions, `covariance="outputs"`')
     arguments.within_budget(
         f"Keeping the noise's correlation between {max(sizes):,} outputs",
         8 * CORRELATION_SHARE * max(sizes) ** 2,

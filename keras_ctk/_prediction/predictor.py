@@ -14,8 +14,7 @@ class Moments(NamedTuple):
 
     Attributes:
         mean: The outputs' mean, as (B, T, K).
-        root: L, as (B, T, K, R), such that the covariance is LLᵀ. A column of L stands for the
-            same random variable for all inputs.
+        root: L, as (B, T, K, R), such that the covariance is LLᵀ. See `has_joint_roots`.
         mask: (B, T, 1): 0 at the positions that the model masks, and 1 elsewhere.
         noise_factor: (B, T, K): a factor on σ, or `()` if σ is the same for all inputs.
         hidden: The last hidden features as (B, T, D), or `()` if they were not requested.
@@ -68,6 +67,14 @@ class Predictor(Protocol):
     @property
     def root_width(self) -> int:
         """R, the number of columns of a root."""
+
+    @property
+    def takes_derivatives(self) -> bool:
+        """Whether `moments` differentiates any layer before the last ones."""
+
+    @property
+    def has_joint_roots(self) -> bool:
+        """Whether a column of a root is the same random variable for all inputs and positions."""
 
     def description(self) -> tuple[str, int, int]:
         """Returns its method's name, its number of samples, and its bytes without the network."""

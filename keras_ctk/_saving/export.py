@@ -1,6 +1,7 @@
-"""A posterior's predictions as plain named tensors, and as a SavedModel."""
+"""A posterior's predictions as plain named tensors, and files that serve them."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,9 @@ from keras_ctk._network.signature import Signature
 from keras_ctk._prediction.ensemble import Ensemble, Results
 from keras_ctk._prediction.predictor import Predictor
 from keras_ctk._prediction.summaries import KeepMoments, Predict, Summary
+from keras_ctk._saving import file_format
+from keras_ctk._saving.formats.converting import convert
+from keras_ctk._saving.formats.runtimes import FORMATS, require
 
 Run = Callable[[Summary[Any], Nest], Results[Any]]
 """Runs a summary on some inputs."""
@@ -56,7 +60,6 @@ class Served:
         ensemble, heads = decisions.ensemble, decisions.ensemble.signature.heads
 
         def fields(run: Run, x: Nest) -> dict[str, Tensor]:
-            count, x = tf.shape(tf.nest.flatten(x)[0])[0], tf.nest.map_structure(_not_empty, x)
             predictions, named = ensemble.mix(run(Predict(), x)), dict[str, Tensor]()
             found = regions(predictions) if regions else [{}] * len(heads)
             for head, family, p, region in zip(
@@ -69,25 +72,30 @@ class Served:
             if familiarity:
                 named["familiarity"] = familiarity(run(KeepMoments(), x))
             named |= {"accept": accept(predictions)} if accept else {}
-            return {name: tensor[:count] for name, tensor in named.items()}
+            return named
 
         return fields
 
 
-def _not_empty(tensor: Tensor) -> Tensor:
+def on_any_batch(fields: Fields, run: Run, x: Nest) -> dict[str, Tensor]:
     """Gives an empty batch one blank example, since many operations cannot take none."""
-    if tensor.shape[0]:
-        return tensor
-    rows = [[0, tf.nn.relu(1 - tf.shape(tensor)[0])]] + [[0, 0]] * (len(tensor.shape) - 1)
-    return tf.pad(tensor, rows, constant_values=tf.zeros([], tensor.dtype))
+    count = tf.shape(tf.nest.flatten(x)[0])[0]
+
+    def padded(tensor: Tensor) -> Tensor:
+        rows = [[0, tf.nn.relu(1 - count)]] + [[0, 0]] * (len(tensor.shape) - 1)
+        blank = tf.zeros([], tensor.dtype)
+        return tensor if tensor.shape[0] else tf.pad(tensor, rows, constant_values=blank)
+
+    named = fields(run, tf.nest.map_structure(padded, x))
+    return {name: tensor[:count] for name, tensor in named.items()}
 
 
 def example_fields(ensemble: Ensemble[Predictor], fields: Fields) -> dict[str, Tensor]:
-    """Returns the served tensors for one example, in the types that they are to be served in.
+    """Returns the served tensors for a few examples, in the types that they are to be served in.
 
     An interval's ends have the model's type, unless that is too coarse for the interval's width.
     """
-    x = tf.nest.map_structure(lambda leaf: tf.constant(leaf[:1]), ensemble.signature.probe)
+    x = tf.nest.map_structure(lambda leaf: tf.constant(leaf[:8]), ensemble.signature.probe)
     named, dtype = fields(ensemble.in_graph, x), ensemble.signature.dtype
     for prefix in (name.removesuffix("lower") for name in named if name.endswith("lower")):
         lower, upper = named[prefix + "lower"], named[prefix + "upper"]
@@ -97,12 +105,60 @@ def example_fields(ensemble: Ensemble[Predictor], fields: Fields) -> dict[str, T
     return named
 
 
+def as_served(name: str, tensor: Tensor, dtype: Any) -> Tensor:
+    """Casts a served tensor. An interval's ends are rounded outwards, which keeps its guarantee."""
+    rounded, side = tf.cast(tensor, dtype), name.endswith("upper") - name.endswith("lower")
+    if not side or rounded.dtype == tensor.dtype:
+        return rounded
+    is_inside = side * tf.cast(rounded, tensor.dtype) < side * tensor
+    return tf.where(is_inside, tf.math.nextafter(rounded, side * math.inf), rounded)
+
+
 def export(
-    decisions: Decisions, served: Served, path: Any, verbose: bool, specs: Any, jit_compile: bool
-) -> None:
+    decisions: Decisions, served: Served, path: Any, format: str, specs: Any, jit_compile: bool
+) -> list[str]:
+    """Writes a file in this format, and returns the names of its outputs."""
+    arguments.one_of("format", format, ("tf_saved_model", *FORMATS))
     ensemble, fields = decisions.ensemble, served.fields(decisions)
     ensemble.check_unchanged()
-    example = example_fields(ensemble, fields) if served.coverage else {}
+    specs = [_input_specs(ensemble.signature)] if specs is None else specs
+    specs = keras.tree.map_structure(_tensor_spec, specs)
+    if format == "tf_saved_model":
+        example = example_fields(ensemble, fields) if served.coverage else {}
+        return _write_saved_model(ensemble, fields, example, specs, path, jit_compile)
+    if jit_compile:
+        raise ValueError(f"`jit_compile` is for a SavedModel. Leave it out for {format=}.")
+    if any(member.takes_derivatives for member in ensemble.members):
+        raise ValueError(
+            f"This posterior predicts through the network's derivative, which {format=} cannot "
+            "hold. Call `distill(x)` on it, and export the result. A posterior with "
+            '`subset="last_layer"` can be exported as it is.'
+        )
+    names: list[str] = []
+
+    def serve(*inputs: Nest) -> dict[str, Tensor]:
+        named = fields(ensemble.in_graph, _as_one(inputs))
+        names[:] = sorted(named)
+        return named
+
+    content = convert(serve, specs, ensemble.signature.probe, require(format))
+    with file_format.replacing(path) as temporary, tf.io.gfile.GFile(temporary, "wb") as file:
+        file.write(content)
+    return names
+
+
+def _as_one(inputs: tuple[Nest, ...]) -> Nest:
+    return inputs[0] if len(inputs) == 1 else list(inputs)
+
+
+def _write_saved_model(
+    ensemble: Ensemble[Predictor],
+    fields: Fields,
+    example: dict[str, Tensor],
+    specs: Nest,
+    path: Any,
+    jit_compile: bool,
+) -> list[str]:
     # As variables and not constants, which a graph has room for only 2 GiB of.
     tensors, module = ensemble.tensors(), tf.Module()
     module.state = [tf.Variable(each, trainable=False) for each in tf.nest.flatten(tensors)]
@@ -110,17 +166,13 @@ def export(
 
     def serve(*inputs: Nest) -> dict[str, Tensor]:
         values = tf.nest.pack_sequence_as(tensors, list(map(tf.convert_to_tensor, module.state)))
-        x = inputs[0] if len(inputs) == 1 else list(inputs)
-        named = fields(functools.partial(ensemble.in_graph, tensors=values), x)
-        return named | {name: tf.cast(named[name], each.dtype) for name, each in example.items()}
+        run = functools.partial(ensemble.in_graph, tensors=values)
+        named = on_any_batch(fields, run, _as_one(inputs))
+        return named | {n: as_served(n, named[n], each.dtype) for n, each in example.items()}
 
-    specs = [_input_specs(ensemble.signature)] if specs is None else specs
-    specs = keras.tree.map_structure(_tensor_spec, specs)
     module.serve = tf.function(serve, specs, jit_compile=jit_compile, autograph=False)
     tf.saved_model.save(module, str(path), module.serve.get_concrete_function())
-    if verbose:
-        names = sorted(module.serve.get_concrete_function().structured_outputs)
-        print(f"Saved a SavedModel at {path}. Its endpoint `serve` returns {names}.")
+    return sorted(module.serve.get_concrete_function().structured_outputs)
 
 
 def _input_specs(signature: Signature) -> Nest:

@@ -62,7 +62,8 @@ class Deciding(Predicting):
 
         Raises:
             RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
-            ValueError: If the posterior has seen these examples, or a weight is not 0 or 1.
+            ValueError: If a weight is not 0 or 1, or the examples are recognised as ones that the
+                posterior has seen. After loading, a few hundred of those can go unnoticed.
 
         Example:
             >>> bayes.conformalize(x_cal, y_cal)
@@ -372,19 +373,22 @@ class Deciding(Predicting):
         risk: float | None = None,
         **options: Any,
     ) -> None:
-        """Writes a SavedModel that needs nothing but TensorFlow.
+        """Writes a model that TensorFlow, LiteRT or ONNX Runtime serves without this package.
 
-        Its endpoint `serve`, which is also the default signature, takes any batch size. It returns
-        a dict of `"mean"` and `"stddev"`, or `"probabilities"`, and of `"total"`, `"aleatoric"`
-        and `"epistemic"`. With several outputs, each key starts with its output's name.
+        It takes any batch size. It returns `"mean"` and `"stddev"`, or `"probabilities"`, and
+        `"total"`, `"aleatoric"` and `"epistemic"`. With several outputs, each name starts with its
+        output's name. A SavedModel's endpoint is `serve`, which is also its default signature.
+
+        A LiteRT or ONNX file is run and compared with Python before it replaces any earlier file.
 
         Args:
-            filepath: The folder to write.
-            format: Only `"tf_saved_model"` is supported.
+            filepath: The folder of a SavedModel, or else the file to write.
+            format: `"tf_saved_model"`, `"litert"` or `"onnx"`. The last two need the extra of that
+                name, and are for a `Distilled` or a posterior over the last layer.
             verbose: False to print nothing.
             input_signature: The inputs' specs, as for `keras.Model.export`. By default they are the
                 model's own.
-            jit_compile: Whether the endpoint is compiled with XLA, which the server then needs.
+            jit_compile: Whether a SavedModel is compiled with XLA, which the server then needs.
             coverage: Adds `"lower"` and `"upper"` of `predict_interval`, or `"set"` of
                 `predict_set`, at this coverage.
             risk: Adds `"accept"`, the result of `accept` at this risk.
@@ -394,6 +398,8 @@ class Deciding(Predicting):
         Raises:
             RuntimeError: If the wrapper is not fitted, or lacks what an option needs.
             TypeError: If an option is unknown.
+            ValueError: If the format cannot hold the posterior or one of the model's layers.
+            ImportError: If the format's extra is not installed.
 
         Example:
             >>> import tensorflow as tf
@@ -402,10 +408,11 @@ class Deciding(Predicting):
             >>> sorted(served.serve(tf.ones((1, 1))))
             ['aleatoric', 'epistemic', 'lower', 'mean', 'stddev', 'total', 'upper']
         """
-        arguments.one_of("format", format, ("tf_saved_model",))
         decisions = self._fitted().with_aggregate_familiarity().decisions
         served = Served.of(coverage, risk, options)
-        export(decisions, served, filepath, verbose is not False, input_signature, jit_compile)
+        names = export(decisions, served, filepath, format, input_signature, jit_compile)
+        if verbose is not False:
+            print(f"Exported the model to {filepath}. It returns {names}.")
 
     def _frozen(self) -> Self:
         """Returns a copy that shares the present state, and does not follow later changes."""
@@ -447,7 +454,8 @@ def _scores(inputs: Inputs, seed: int) -> tuple[Scores, int]:
     several = [len(h.shape) > 1 or h.positions_last for h in fitted.ensemble.signature.heads]
     scores = collect(batches(), several, seed)
     found = np.concatenate(keys)
-    if share := Seen.pooled([fitted.seen, fitted.tuned_on]).share_of(Seen.of(keys)):
+    known = Seen.pooled([fitted.seen, fitted.tuned_on])
+    if share := known.share_of(Seen.of(keys), any_labels=True):
         raise ValueError(
             f"About {share:.0%} of these examples are ones that the posterior was fitted or "
             "tuned on, so their scores are too good. Pass examples that nothing has seen."

@@ -28,7 +28,7 @@ def evaluate(
     listeners: keras.callbacks.CallbackList,
 ) -> dict[str, Any]:
     """Returns the mean negative log-likelihood of an example as "loss", and then the metrics."""
-    ensemble, metrics = inputs.fitted.ensemble, _Metrics(wrapper, inputs.fitted)
+    ensemble, metrics = inputs.fitted.ensemble, _Metrics(wrapper, inputs.fitted, needs)
     likelihoods = list(zip(*(member.likelihoods for member in ensemble.members), strict=True))
     listeners.on_test_begin()
     wrapper.reset_metrics()
@@ -70,8 +70,8 @@ def _summed_loss(likelihoods: Sequence[Likelihood], head: Scored) -> float:
 class _Metrics:
     """Feeds a wrapper's compiled metrics. It works out each threshold once for all the batches."""
 
-    def __init__(self, wrapper: keras.Model, fitted: Fitted) -> None:
-        self._wrapper, self._fitted = wrapper, fitted
+    def __init__(self, wrapper: keras.Model, fitted: Fitted, needs: metric_inputs.Needs) -> None:
+        self._wrapper, self._fitted, self._needs = wrapper, fitted, needs
         self.labeller = Labeller(fitted.ensemble.signature, fitted.ensemble.likelihoods)
         self._regions = functools.cache(fitted.decisions.regions)
         self._acceptance = functools.cache(fitted.decisions.acceptance)
@@ -104,7 +104,8 @@ class _Metrics:
             )
             outputs.append(metric_inputs.attach(output, attached))
         # NaN is left only where it has no weight, and would survive being multiplied by that.
-        given = (y.astype(signature.dtype.name) for y in labels_by_head(batch, signature.heads))
+        dtype = "float64" if self._needs.float64 else signature.dtype.name
+        given = (y.astype(dtype) for y in labels_by_head(batch, signature.heads))
         labels = [tf.constant(np.nan_to_num(y, posinf=0, neginf=0)) for y in given]
         weights = signature.pack(weights_by_head(batch, signature.heads))
         self._wrapper.compute_metrics(

@@ -1,9 +1,12 @@
-"""A wrapper's `plan`, `fit` and `update`. Their examples continue that of `ConnectivityLaplace`."""
+"""A wrapper's `plan`, `fit`, `update` and `distill`.
+
+Their examples continue that of `ConnectivityLaplace`.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import keras
 
@@ -17,20 +20,39 @@ from keras_ctk._data.holdout import open_validation, training_and_validation
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.seen import Seen
+from keras_ctk._distillation.fitting import distil
+from keras_ctk._jacobian.linearisation import Space
 from keras_ctk._labelling import Labeller, require_labels
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._posterior import diagnostics
-from keras_ctk._posterior.fitted import Posterior
+from keras_ctk._posterior.covariance import Groups
+from keras_ctk._posterior.fitted import Fitted, Posterior
 from keras_ctk._posterior.fitting import fit_posterior, with_kl
 from keras_ctk._posterior.plan import Plan, plan_fit
 from keras_ctk._posterior.prior import from_weight_decay
 from keras_ctk._posterior.updating import update_posterior
-from keras_ctk._wrappers.progress import Progress
+from keras_ctk._saving import stored_posterior
+from keras_ctk._wrappers.distilled import Distilled
+from keras_ctk._wrappers.inputs import Inputs
+from keras_ctk._wrappers.progress import Bars, Progress
 from keras_ctk._wrappers.storing import StoredWrapper
 
 
 class Wrapper(StoredWrapper):
     """What `ConnectivityLaplace` and `LinearizedLaplace` share."""
+
+    _space: ClassVar[Space]
+
+    def _fitted(self) -> Posterior:
+        return cast(Posterior, super()._fitted())
+
+    def _to_arrays(self, fitted: Fitted) -> tuple[dict[str, Any], Groups]:
+        return stored_posterior.to_arrays(cast(Posterior, fitted))
+
+    def _from_arrays(self, facts: dict[str, Any], groups: Groups) -> Fitted:
+        return stored_posterior.from_arrays(
+            facts, groups, self.model, self._setup.options, self._space
+        )
 
     @full_float32()
     def fit(
@@ -246,8 +268,8 @@ class Wrapper(StoredWrapper):
         Raises:
             RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
             ValueError: If the method is `"rto"` or the likelihood is `"student_t"`, which cannot
-                be updated, if the data does not suit the model, or if the posterior already has
-                these examples.
+                be updated, if the data does not suit the model, or if the examples are recognised
+                as ones that the posterior has. After loading, a few hundred can go unnoticed.
 
         Example:
             >>> before = bayes.uncertainty(x_test).epistemic
@@ -277,3 +299,65 @@ class Wrapper(StoredWrapper):
             progress.end()
             self._state.fitted = fitted.following(earlier)
         return progress.history
+
+    @full_float32()
+    def distill(
+        self,
+        x: Any,
+        *,
+        validation_data: Any = None,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        validation_steps: int | None = None,
+        verbose: Verbose = "auto",
+    ) -> Distilled:
+        """Returns a model that gives this posterior's uncertainty in one forward pass.
+
+        It fits a small head on the network's own features to the posterior's variance. For that it
+        reads `x` once, keeps a random sample of a few thousand inputs, and adds altered copies of
+        them. This wrapper stays as it was.
+
+        Args:
+            x: Inputs like those to come, such as the training inputs, in any form that `fit` takes.
+                Labels in a dataset are ignored.
+            validation_data: Held-out data, such as that of `fit`. It tunes the temperature, the
+                spread and the noise again, and renews `familiarity`. Without it those scales stay,
+                and `familiarity` goes on with the network's features alone.
+            batch_size: The most examples to compute on at once.
+            steps: How many batches to read. Data that never ends needs it.
+            validation_steps: How many batches of `validation_data` to read once and keep.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            A `Distilled`. Its `fidelity` says how closely it follows the posterior.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
+            ValueError: If there are fewer than 20 inputs, the model cannot take them, or
+                `validation_data` is in the posterior.
+
+        Example:
+            >>> fast = bayes.distill(x, validation_data=(x_val, y_val), verbose=0)
+            >>> fast(x_test).stddev().shape
+            TensorShape([200, 1])
+        """
+        fitted, options, bars = self._fitted(), self._setup.options, Bars(verbose)
+        batches = Inputs(fitted, x, batch_size, steps).batches()
+        check_columns(validation_data, fitted.columns)
+        validation = open_validation(
+            validation_data, self._expected_inputs(), validation_steps, batch_size
+        )
+        settings = options.settings(
+            fitted.predictor.linear, fitted.ensemble.likelihoods, batch_size
+        )
+        tunes_spread = options.prior().rule == "tuned"
+        state = distil(
+            fitted, batches, validation, settings, options.jit_compile, tunes_spread, bars
+        )
+        bars.end_phase()
+        kept = ("likelihood", "memory_budget", "seed", "jit_compile")
+        distilled = Distilled._around(
+            self.model, None, **{name: getattr(options, name) for name in kept}
+        )
+        distilled._state.fitted = state
+        return distilled

@@ -35,6 +35,10 @@ class Inputs:
     y: Any = None
     sample_weight: Any = None
 
+    def batches(self) -> Iterator[Batch]:
+        """Returns one pass over the data, which refuses values that are unfit."""
+        return checked(self._open().read())
+
     def stream(
         self,
         summary: Summary[Result],

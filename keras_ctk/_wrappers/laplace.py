@@ -82,7 +82,7 @@ class ConnectivityLaplace(Wrapper):
         TensorShape([200, 2])
     """
 
-    _space = "connectivity"
+    _space, _kind = "connectivity", "ConnectivityLaplace"
 
     @arguments.takes(PosteriorOptions)
     def __init__(self, model: keras.Model, *, name: str | None = None, **options: Any) -> None:
@@ -120,7 +120,7 @@ class LinearizedLaplace(Wrapper):
         2.0
     """
 
-    _space = "weights"
+    _space, _kind = "weights", "LinearizedLaplace"
 
     @arguments.takes(WeightSpaceOptions)
     def __init__(self, model: keras.Model, *, name: str | None = None, **options: Any) -> None:

@@ -19,16 +19,27 @@ from keras_ctk._network.running_step import padding_in_running_step
 
 @dataclass(frozen=True)
 class Needs:
-    """What a wrapper must work out for its compiled metrics, as their `needs_…` attributes say."""
+    """What a wrapper must work out for its compiled metrics, as their `needs_…` attributes say.
+
+    Attributes:
+        float64: Whether a metric that is not ours computes in float64, and so gets such labels.
+    """
 
     votes: bool = False
     kl: bool = False
     decisions: bool = False
+    float64: bool = False
 
     @classmethod
     def of(cls, metrics: Any) -> "Needs":
         given = tf.nest.flatten(metrics)
-        return cls(*(any(getattr(m, f"needs_{f.name}", False) for m in given) for f in fields(cls)))
+        votes, kl, decisions = (
+            any(getattr(m, f"needs_{f.name}", False) for m in given) for f in fields(cls)[:3]
+        )
+        others = [m for m in given if not type(m).__module__.startswith("keras_ctk.")]
+        return cls(
+            votes, kl, decisions, any(getattr(m, "dtype", None) == "float64" for m in others)
+        )
 
 
 class Attached(NamedTuple):

@@ -11,7 +11,7 @@ from keras_ctk._decisions.rules import Decisions
 from keras_ctk._network import internals
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._saving import file_format
-from keras_ctk._saving.export import Served, example_fields
+from keras_ctk._saving.export import Served, as_served, example_fields, on_any_batch
 from keras_ctk._saving.file_format import serializable
 from keras_ctk._wrappers.inputs import Inputs
 
@@ -30,9 +30,10 @@ class PosteriorLayer(internals.HidingLayer):
     def call(self, inputs: Nest) -> dict[str, Tensor]:
         fitted = self.wrapper._fitted()
         fields = self._served.fields(fitted.decisions)
-        named = fields(lambda summary, x: Inputs(fitted, x).results(summary), inputs)
+        named = on_any_batch(fields, lambda summary, x: Inputs(fitted, x).results(summary), inputs)
         return {
-            n: tf.ensure_shape(tf.cast(named[n], dtype), shape) for n, shape, dtype in self._shapes
+            n: tf.ensure_shape(as_served(n, named[n], dtype), shape)
+            for n, shape, dtype in self._shapes
         }
 
     def compute_output_spec(self, inputs: Nest) -> dict[str, Any]:

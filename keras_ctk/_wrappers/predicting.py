@@ -264,6 +264,8 @@ class Predicting(SafeSaving):
         """
         arguments.one_of("covariance", covariance, ("diagonal", "outputs", "joint"))
         inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        if covariance == "joint":
+            distributions.check_joint(inputs.fitted.ensemble, '`covariance="joint"`')
         results = inputs.results(Outputs(covariance), exact=False)
         return inputs.pack(distributions.over_outputs(results, covariance))
 

@@ -13,7 +13,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ctk._jacobian.linearisation import Space
 from keras_ctk._likelihoods.choice import argument_as_text, argument_from_text
 from keras_ctk._likelihoods.families.custom import Custom, function_name
 from keras_ctk._network import copying
@@ -21,15 +20,16 @@ from keras_ctk._network.call import PureModel
 from keras_ctk._network.model_structure import plain_outputs, same_outputs
 from keras_ctk._network.subset import listed_variables
 from keras_ctk._network.suitability import check_model
-from keras_ctk._posterior.fitted import Posterior
+from keras_ctk._posterior.covariance import Groups
+from keras_ctk._posterior.fitted import Fitted
+from keras_ctk._posterior.noise.model import WithNoise
 from keras_ctk._posterior.options import PosteriorOptions
-from keras_ctk._saving import file_format, stored_posterior
+from keras_ctk._saving import file_format
 from keras_ctk._saving.stored_loss import restore_loss, stored_loss
-from keras_ctk._saving.stored_posterior import snapshot_weights
+from keras_ctk._saving.stored_state import reference_inputs, snapshot_weights
 from keras_ctk._wrappers.deciding import Deciding
 
 _MOST_INPUT_NUMBERS = 2**28
-_KINDS = {"connectivity": "ConnectivityLaplace", "weights": "LinearizedLaplace"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Setup:
 
 
 class StoredWrapper(Deciding):
-    _space: ClassVar[Space]
+    """Adds a model and its file. `_kind` is the name that its files record."""
+
+    _kind: ClassVar[str]
 
     def __init__(self, model: keras.Model, options: PosteriorOptions, name: str | None) -> None:
         check_model(model)
@@ -73,11 +75,15 @@ class StoredWrapper(Deciding):
         """Keras saves, and overwrites on loading, every layer that it finds through `dir`."""
         return [name for name in super().__dir__() if name != "model"]
 
-    def _fitted(self) -> Posterior:
-        return cast(Posterior, super()._fitted())
+    @classmethod
+    def _around(cls, model: keras.Model, name: str | None, **options: Any) -> Self:
+        return cast(Self, cast(Any, cls)(model, name=name, **options))
 
-    def _fitted_or_none(self) -> Posterior | None:
-        return cast(Posterior | None, self._state.fitted)
+    def _to_arrays(self, fitted: Fitted) -> tuple[dict[str, Any], Groups]:
+        raise NotImplementedError
+
+    def _from_arrays(self, facts: dict[str, Any], groups: Groups) -> Fitted:
+        raise NotImplementedError
 
     def _frozen(self) -> Self:
         frozen = self.__new__(type(self))
@@ -121,17 +127,17 @@ class StoredWrapper(Deciding):
         super().save(filepath, overwrite, zipped, include_examples=include_examples, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        model, options, fitted = self._setup.model, self._setup.options, self._fitted_or_none()
+        model, options, fitted = self._setup.model, self._setup.options, self._state.fitted
         places = {id(weight): n for n, weight in enumerate(model.weights)}
         arguments = {key: value for key, value in vars(options).items() if key != "subset"}
         arguments = tf.nest.map_structure(_plain, arguments)
         subset: Any = options.subset
         trainable = list(map(id, model.trainable_weights))
         if fitted is not None:
-            trainable = list(fitted.predictor.linear.structure.trainable)
+            trainable = list(fitted.ensemble.signature.structure.trainable)
         if subset is not None and not isinstance(subset, str):
             chosen = (
-                fitted.predictor.linear.network.variables
+                cast(WithNoise, fitted.ensemble.members[0]).network.variables
                 if fitted
                 else listed_variables(model, subset)
             )
@@ -144,7 +150,7 @@ class StoredWrapper(Deciding):
             "trainable": sorted(places[each] for each in trainable),
             "subset": subset,
             "arguments": keras.saving.serialize_keras_object(arguments),
-            "inputs": fitted and _specs(fitted.predictor.linear.signature.probe),
+            "inputs": fitted and _specs(fitted.ensemble.signature.probe),
         }
 
     @classmethod
@@ -165,21 +171,20 @@ class StoredWrapper(Deciding):
             subset = [model.weights[n] for n in subset]
         arguments = keras.saving.deserialize_keras_object(config["arguments"])
         arguments["likelihood"] = tf.nest.map_structure(argument_from_text, arguments["likelihood"])
-        wrapper = cast(Any, cls)(model, subset=subset, name=config["name"], **arguments)
+        wrapper = cls._around(model, config["name"], subset=subset, **arguments)
         wrapper._setup = replace(wrapper._setup, is_loaded=True)
         return wrapper
 
     def save_own_variables(self, store: Any) -> None:
-        model, fitted = self._setup.model, self._fitted_or_none()
-        facts, groups = stored_posterior.to_arrays(fitted) if fitted else ({}, {})
-        weights = snapshot_weights(fitted.predictor.linear) if fitted else model.get_weights()
+        model, fitted = self._setup.model, self._state.fitted
+        facts, groups = self._to_arrays(fitted) if fitted else ({}, {})
+        weights = snapshot_weights(fitted.ensemble.signature) if fitted else model.get_weights()
         groups["weights"] = {str(n): weight for n, weight in enumerate(weights)}
         groups["adapted"] = copying.adapted_state(model)
-        file_format.write(store, _KINDS[self._space], facts, **groups)
+        file_format.write(store, self._kind, facts, **groups)
 
     def load_own_variables(self, store: Any) -> None:
-        model, options = self._setup.model, self._setup.options
-        facts, groups = file_format.read(store, _KINDS[self._space])
+        model, (facts, groups) = self._setup.model, file_format.read(store, self._kind)
         with self._state.changing():
             if self._setup.is_loaded and self._state.fitted is None:
                 model.set_weights(file_format.numbered(groups["weights"]))
@@ -192,24 +197,20 @@ class StoredWrapper(Deciding):
                     "drop the present one. Load it into a new wrapper."
                 )
             if facts:
-                loaded = stored_posterior.from_arrays(facts, groups, model, options, self._space)
-                self._state.fitted = loaded.following(self._state.fitted)
+                self._state.fitted = self._from_arrays(facts, groups).following(self._state.fitted)
 
     def _unserialised_objects(self) -> dict[str, Any]:
         given = tf.nest.flatten(self._setup.options.likelihood)
         return {function_name(e): e.make_distribution for e in given if isinstance(e, Custom)}
 
     def _check_rebuilt(self, rebuilt: Self) -> None:
-        model, copy, fitted = self._setup.model, rebuilt._setup.model, self._fitted_or_none()
-        copy.set_weights(
-            snapshot_weights(fitted.predictor.linear) if fitted else model.get_weights()
-        )
+        model, copy, fitted = self._setup.model, rebuilt._setup.model, self._state.fitted
+        signature = fitted.ensemble.signature if fitted else None
+        copy.set_weights(snapshot_weights(signature) if signature else model.get_weights())
         copying.restore_adapted(copy, copying.adapted_state(model))
-        if fitted:
-            x, outputs = stored_posterior.reference_inputs(
-                fitted.predictor.linear, may_be_real=True
-            )
-            pure = PureModel(copy, fitted.predictor.linear.structure.pure.zeroed)
+        if signature:
+            x, outputs = reference_inputs(signature, may_be_real=True)
+            pure = PureModel(copy, signature.structure.pure.zeroed)
             if not same_outputs(outputs, plain_outputs(pure, pure.snapshot(), x), 1e-2):
                 raise ValueError("rebuilt from its config, the model is another function")
 

@@ -77,6 +77,21 @@ def test_whole_small_data_sets_are_recognised_after_loading_and_in_a_mixture():
     assert both.share_of(record(np.arange(50))) == 1
 
 
+def test_a_small_data_set_with_new_rows_added_is_recognised_after_loading():
+    known = reloaded(record(np.arange(300)))
+    for rows in (np.arange(400), np.arange(-100, 300)):
+        assert known.share_of(record(rows)) == 0.75
+    assert known.share_of(record(np.arange(300, 700))) == 0
+
+
+def test_inputs_with_other_labels_are_recognised_unless_they_repeat():
+    rng, x = np.random.default_rng(0), np.arange(500)
+    for inputs, share in ((x, 1), (x % 100, 0), (rng.integers(300, size=500), 0)):
+        known = record(inputs, rng.normal(size=500))
+        fresh = record(rng.integers(300, size=200) if share == 0 else x[:200], rng.normal(size=200))
+        assert known.share_of(fresh, any_labels=True) == share
+
+
 def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(seen, "_MAX_HASHES", 4000)
     x = np.arange(1, 30_001)

@@ -107,8 +107,10 @@ def test_timestamps_keep_their_precision_in_scores_ends_metrics_and_exports(tmp_
     residuals = train[1] - bayes.model(train[0]).numpy()[:, 0]
     assert bayes.report.noise_scale == pytest.approx(np.sqrt(np.mean(residuals**2)), rel=0.01)
     normal = scipy.stats.norm(*(each.numpy().astype(float)[:, 0] for each in moments(bayes(x))))
-    bayes.compile(metrics=[ctk.metrics.IntervalCoverage(0.5)])
-    loss, covered = bayes.evaluate(x, y, verbose=0)
+    error = keras.metrics.MeanAbsoluteError(dtype="float64")
+    bayes.compile(metrics=[ctk.metrics.IntervalCoverage(0.5), error])
+    loss, covered, error = bayes.evaluate(x, y, verbose=0)
+    assert error == pytest.approx(np.abs(y - normal.mean()).mean(), rel=1e-6)
     assert loss == pytest.approx(-normal.logpdf(y).mean(), rel=1e-6)
     assert covered == pytest.approx(np.mean(np.abs(normal.cdf(y) - 0.5) <= 0.25))
     bayes.conformalize(x, y, verbose=0)
@@ -121,6 +123,23 @@ def test_timestamps_keep_their_precision_in_scores_ends_metrics_and_exports(tmp_
     ):
         lower, upper = np.asarray(ends)[..., 0]
         assert np.sum((lower <= y) & (y <= upper)) == 100
+
+
+def test_served_ends_keep_their_guarantee_on_targets_far_larger_than_those_of_fit(tmp_path):
+    bayes, x = conformalized(), line(200, 5)[0]
+    x[:, 0] += 1e7
+    lower, upper = bayes.predict_interval(x, 0.9)
+    bayes.export(tmp_path, coverage=0.9, verbose=False)
+    module = tf.saved_model.load(tmp_path)
+    for served in (module.serve(x), bayes.as_layer(coverage=0.9)(x)):
+        assert served["lower"].dtype == tf.float32
+        assert np.all((served["lower"].numpy() <= lower) & (upper <= served["upper"].numpy()))
+
+
+def test_a_posterior_that_is_first_read_in_a_trace_still_predicts_outside_it():
+    bayes, x = fitted(*line(100, 0), method="exact"), line(3, 1)[0]
+    traced = tf.function(lambda x: bayes(x).stddev())(x)
+    np.testing.assert_allclose(bayes(x).stddev(), traced, rtol=1e-6)
 
 
 def moments(distribution):

@@ -151,7 +151,7 @@ def test_a_regressor_in_a_pipeline_with_a_frame_and_after_pickling():
     mean, stddev = pipeline.predict(frame[300:], return_std=True)
     assert mean.shape == stddev.shape == (300,)
     assert np.std((y[300:] - mean) / stddev) == pytest.approx(1, abs=0.3)
-    assert pipeline[-1].posterior_.report.stored_features == 0.15 * 300
+    assert pipeline[-1].posterior_._fitted().familiarity.count == 0.15 * 300
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(pipeline)).predict(frame[300:]), mean)
     random.seed(5)
     again = clone(pipeline).fit(frame[:300], y[:300])

@@ -115,7 +115,7 @@ def test_a_frozen_prefix_runs_once_for_each_example(monkeypatch):
 def test_a_sketch_of_features_is_saved_and_updated(tmp_path):
     model, x, y = transfer()
     bayes = ctk.ConnectivityLaplace(model, method="low_rank", prior_scale=0.5, num_samples=4000)
-    problems.fit(bayes, x[:30], y[:30]).save(tmp_path / "bayes.keras")
+    problems.fit(bayes, x[:30], y[:30]).save(tmp_path / "bayes.keras", include_examples=True)
     loaded = keras.saving.load_model(tmp_path / "bayes.keras")
     loaded.update(x[30:], y[30:], verbose=0)
     found = loaded.function_distribution(x[:5], "outputs").covariance()

@@ -170,7 +170,7 @@ def test_a_label_of_weight_zero_may_be_anything_at_every_entry_point(junk):
         bayes = ctk.ConnectivityLaplace(model, prior_scale=1.0, **GRAPH)
         bayes.compile(weighted_metrics=["accuracy", ctk.metrics.BrierScore()])
         problems.fit(bayes, TOKENS, y, sample_weight=weight, validation_data=(TOKENS, y, weight))
-        bayes.update(TOKENS[::-1], y, sample_weight=weight, verbose=0)
+        bayes.update(TOKENS + 0.5, y, sample_weight=weight, verbose=0)
         plain = (ctk.metrics.NegativeLogLikelihood, ctk.metrics.HoldoutBound)
         return [
             *bayes.evaluate(TOKENS, y, sample_weight=weight, verbose=0),

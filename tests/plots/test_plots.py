@@ -38,9 +38,8 @@ def line():
     dense = layers.Dense(2, use_bias=False)
     model = keras.Model(inputs, {"pair": dense(inputs), "sign": sign})
     dense.set_weights([np.array([[2.0, -1.0]])])
-    bayes = ctk.ConnectivityLaplace(
-        model, likelihood={"pair": "gaussian", "sign": "bernoulli"}, noise_scale=1.0
-    )
+    likelihood = {"pair": "gaussian", "sign": "bernoulli"}
+    bayes = ctk.ConnectivityLaplace(model, likelihood=likelihood, prior_scale=1.0, noise_scale=1.0)
     labels = {"pair": np.tile([2.0, -1.0], (6, 1)), "sign": np.ones(6)}
     bayes.fit(np.ones((6, 1)), labels, verbose=0)
     return bayes

@@ -116,5 +116,11 @@ def test_validation_data_tunes_the_noise_again_and_familiarity_outlives_an_updat
         assert np.mean(bayes.familiarity(x + 8) < 0.1) > 0.8
         lower, upper = (end[:, 0] for end in bayes.predict_interval(x, 0.9))
         assert (np.mean((lower <= y) & (y <= upper)) > 0.86) == (given is not None)
-    with pytest.raises(ValueError, match="fitted or tuned on"):
-        bayes.conformalize(*validation, verbose=0)
+    more = noisy(400, 6)
+    overlapping = tuple(np.concatenate(pair)[300:] for pair in zip(validation, more, strict=True))
+    bayes.update(*noisy(50, 7), validation_data=overlapping, verbose=0)
+    for used in (validation, more):
+        with pytest.raises(ValueError, match="fitted or tuned on"):
+            bayes.conformalize(*used, verbose=0)
+    bayes.update(*noisy(50, 8), validation_data=noisy(1, 10), verbose=0)
+    assert np.mean(bayes.familiarity(x + 8) < 0.1) > 0.8

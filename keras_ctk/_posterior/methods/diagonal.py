@@ -5,6 +5,7 @@ variance of the outputs is usually far too large.
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar, Self
 
@@ -60,6 +61,12 @@ class Diagonal(Sampled):
         covariance, scales = self._drawn(curvature, self.prior_scale, relative), Scales.given(noise)
         solution = Solution(covariance, scales, lambda v: deviations * inverse(deviations * v))
         return solution, lambda vectors: self.relative / variance * vectors
+
+    def redrawn(self, count: int, rng: np.random.Generator) -> Iterator[Self]:
+        deviations = self.prior_scale / np.sqrt(1 + self.relative)
+        while True:
+            draws = rng.standard_normal((count, len(deviations)), np.float32) * deviations
+            yield replace(self, samples=tf.constant(draws, self.samples.dtype))
 
     @classmethod
     def _drawn(cls, curvature: Curvature, scale: float, relative: Array) -> Self:

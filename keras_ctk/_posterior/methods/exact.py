@@ -4,7 +4,8 @@ Its cost follows the smaller of the number of weights and the number of outputs 
 """
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -113,6 +114,9 @@ class Exact:
     def rescaled(self, prior: float, noise: float) -> Self:
         values = self.eigenvalues * noise**-2
         return type(self)(self.prior_scale * prior, self.basis, values, self.noise * noise)
+
+    def redrawn(self, count: int, rng: np.random.Generator) -> Iterator[Self]:
+        return itertools.repeat(self)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: tf.convert_to_tensor(each, tf.float64) for name, each in vars(self).items()}

@@ -7,7 +7,7 @@ rescaling of rows and columns, which keeps the posterior invariant.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -143,6 +143,12 @@ class Kronecker(Sampled):
         precondition = operator(lambda values: variance / (1 + self.gain * values))
         solution = Solution(covariance, Scales.given(noise), precondition)
         return solution, operator(lambda values: self.gain * values / variance)
+
+    def redrawn(self, count: int, rng: np.random.Generator) -> Iterator[Self]:
+        state = {name: getattr(self, name) for name in ("factors", "gain", "variances")}
+        drawing = count, self.samples.dtype.name, KroneckerSpectrum(self.factors)
+        while True:
+            yield self._drawn(self.prior_scale, *drawing, key=seeds.key(rng), **state)
 
     def linearisation(self, linear: Linearisation) -> Linearisation:
         return _in_coordinates(linear, self.variances)

@@ -1,10 +1,11 @@
 """What the methods that keep the posterior as samples share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import arguments, seeds
@@ -50,6 +51,12 @@ class Sampled:
     def rescaled(self, prior: float, noise: float) -> Self:
         samples = self.samples if prior == 1 else float(prior) * self.samples
         return replace(self, prior_scale=self.prior_scale * prior, samples=samples)
+
+    def redrawn(self, count: int, rng: np.random.Generator) -> Iterator[Self]:
+        while True:
+            order, size = rng.permutation(self.num_samples), min(count, self.num_samples)
+            for rows in order[: len(order) // size * size].reshape(-1, size):
+                yield replace(self, samples=tf.gather(self.samples, rows))
 
     def tensors(self) -> dict[str, Tensor]:
         return {"samples": self.samples}

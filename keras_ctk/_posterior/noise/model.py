@@ -1,12 +1,15 @@
 """What a posterior keeps of one head's noise, besides the numbers in its `Calibration`."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array
+from keras_ctk._network.network import Network
 from keras_ctk._posterior.noise.varying import Varying
+from keras_ctk._prediction.predictor import Predictor
 
 
 class Noise(NamedTuple):
@@ -32,3 +35,16 @@ class Noise(NamedTuple):
         parts = [tf.constant(arrays[name]) for name in Varying._fields if name in arrays]
         varying = Varying(*parts) if parts else None
         return cls(varying, arrays.get("correlation"), bool(arrays.get("pooled")))
+
+
+class WithNoise(Predictor, Protocol):
+    """A predictor that can be tuned, reported on and saved: a posterior or its distilled form."""
+
+    @property
+    def noises(self) -> Sequence[Noise]: ...
+
+    @property
+    def network(self) -> Network: ...
+
+    def wide_scales(self, root_width: int) -> Array:
+        """Returns the factors on a tuning root that make α a few times the weights' own size."""

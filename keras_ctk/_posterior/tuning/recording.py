@@ -12,8 +12,8 @@ from keras_ctk._data.examples import Examples
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._labelling import Labeller
 from keras_ctk._likelihoods.classes import narrow_root
-from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._posterior.noise.correlation import ResidualVectors
+from keras_ctk._posterior.noise.model import WithNoise
 from keras_ctk._prediction.ensemble import Ensemble
 from keras_ctk._prediction.familiarity import Collector, Familiarity
 from keras_ctk._prediction.summaries import KeepMoments
@@ -36,7 +36,7 @@ class Recorded(NamedTuple):
 
 
 def record(
-    predictor: LinearisedPredictor, validation: Examples, settings: Settings, monitor: Monitor
+    predictor: WithNoise, validation: Examples, settings: Settings, monitor: Monitor
 ) -> Recorded:
     labeller, rng = Labeller(predictor.signature, predictor.likelihoods), np.random.default_rng(0)
     kept: dict[int, Reservoir] = {}

@@ -1,0 +1,219 @@
+"""The rows that a head learns from: the network's features, beside what the posterior gives.
+
+A few samples for each of many inputs teach more than many samples for each of a few. So the inputs
+are split into groups, and each group gets samples of its own.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_ctk._base.types import Nest, Tensor
+from keras_ctk._curvature.ggn import Settings
+from keras_ctk._data.batch import Batch, Reservoir, example_size, join, rebatch
+from keras_ctk._data.monitor import Monitor
+from keras_ctk._data.run import Feed, each
+from keras_ctk._distillation.far_inputs import far_inputs
+from keras_ctk._distillation.features import with_features
+from keras_ctk._distillation.head import Targets
+from keras_ctk._jacobian.steps import plain_step
+from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._likelihoods.classes import narrow_root
+from keras_ctk._network.heads import Head
+from keras_ctk._posterior.linearised import LinearisedPredictor
+from keras_ctk._prediction.ensemble import Ensemble
+from keras_ctk._prediction.predictor import Moments
+from keras_ctk._prediction.summaries import Summary
+
+MIN_INPUTS = 20
+_MAX_INPUTS, _MAX_INPUTS_WITH_POSITIONS, _MIN_FAR, _MAX_HELD_OUT = 3072, 384, 2048, 128
+_POSITIONS = 32
+_SAMPLES, _GROUPS, _JUDGING_GROUPS = 8, 8, 4
+_WIDEST_ROOT = 64
+
+
+class Rows(NamedTuple):
+    """One head's rows. In each batch, `x` is `Features` and `y` is `Targets`.
+
+    Attributes:
+        training: The rows to fit the head to.
+        held_out: Those of other inputs, with the network's output and whether the input is far in
+            `extra`. Their roots have the samples of several groups.
+    """
+
+    training: Batch
+    held_out: Batch
+
+
+class _Gaussian(NamedTuple):
+    mean: Tensor
+    root: Tensor
+
+
+@dataclass(frozen=True)
+class _Untuned(Summary[_Gaussian]):
+    """The posterior's Gaussian before any calibration."""
+
+    def __call__(
+        self, moments: Moments, head: Head, likelihood: Likelihood, calibration: Calibration
+    ) -> _Gaussian:
+        root = moments.root
+        if is_centred(likelihood):
+            root -= tf.reduce_mean(root, -2, keepdims=True)
+        root = narrow_root(root) if root.shape[-1] > _WIDEST_ROOT else root
+        return _Gaussian(moments.mean, tf.cast(root, tf.float32))
+
+
+def is_centred(likelihood: Likelihood) -> bool:
+    """Whether a shift of all the units means nothing, so that it is left out of the variance."""
+    return likelihood.classifies and not likelihood.binary
+
+
+def sample_inputs(
+    batches: Iterable[Batch], posterior: LinearisedPredictor, rng: np.random.Generator
+) -> list[Batch]:
+    """Reads the inputs once, and returns a random sample of them in batches of one shape each."""
+    signature = posterior.signature
+    shapes = zip(signature.heads, signature.output_shapes(signature.probe), strict=True)
+    positions = max(math.prod(shape) // head.width for head, shape in shapes)
+    wanted = max(_MAX_INPUTS // min(positions, _POSITIONS), _MAX_INPUTS_WITH_POSITIONS)
+    size = 8.0 * example_size(signature.probe)
+    size += 16 * _SAMPLES * signature.output_size(signature.probe) / max(positions / _POSITIONS, 1)
+    reservoir = Reservoir(max(min(wanted, int(posterior.memory_budget / 8 / size)), MIN_INPUTS))
+    for batch in batches:
+        reservoir.offer(Batch(batch.x), 1 - rng.random(batch.size))
+    kept = list(rebatch(sorted(reservoir.batches(), key=lambda batch: batch.layout), 2**31))
+    if (count := sum(batch.size for batch in kept)) < MIN_INPUTS:
+        raise ValueError(
+            f"`distill` needs at least {MIN_INPUTS} inputs, and got {count}. Pass the training "
+            "inputs, or a few thousand like those to come."
+        )
+    return [batch.take(rng.permutation(batch.size)) for batch in kept]
+
+
+def sample_rows(
+    inputs: list[Batch],
+    posterior: LinearisedPredictor,
+    settings: Settings,
+    rng: np.random.Generator,
+    monitor: Monitor,
+) -> list[Rows]:
+    """Runs the network and the posterior on the inputs, and on altered copies of them."""
+    count = sum(batch.size for batch in inputs)
+    is_held = np.split(
+        rng.permutation(count) < min(count // 5, _MAX_HELD_OUT),
+        np.cumsum([batch.size for batch in inputs]),
+    )
+    near, held = (
+        [b.take(m == side) for b, m in zip(inputs, is_held, strict=False)] for side in (0, 1)
+    )
+    reader = _Reader(posterior, settings.batch_size, rng)
+    copies = math.ceil(_MIN_FAR / count / reader.positions(inputs[0]))
+    training = [
+        *reader.read(near, 0),
+        *(rows for _ in range(copies) for rows in reader.read(near, 1)),
+    ]
+    held_out = [*reader.read(held, 0), *reader.read(held, 1)]
+    monitor.begin_phase("Sampling the posterior", _GROUPS)
+    learnt: list[list[Batch]] = []
+    judged = []
+    for group, covariance in zip(
+        range(_GROUPS), posterior.covariance.redrawn(_SAMPLES, rng), strict=False
+    ):
+        teacher = Ensemble(replace(posterior, covariance=covariance))
+        learnt += reader.with_targets(
+            teacher, (b.take(slice(group, None, _GROUPS)) for b in training)
+        )
+        if group < (_JUDGING_GROUPS if covariance.num_samples else 1):
+            judged.append(list(reader.with_targets(teacher, held_out)))
+        monitor.on_progress(1.0)
+    found = []
+    for n in range(len(posterior.likelihoods)):
+        first, *others = (join([heads[n] for heads in group]) for group in judged)
+        root = np.concatenate([rows.y.root for rows in (first, *others)], -1) / len(judged) ** 0.5
+        rows = join([heads[n] for heads in learnt]), first._replace(y=first.y._replace(root=root))
+        found.append(Rows(*rows))
+        if not (found[n].training.size and found[n].held_out.size):
+            raise ValueError(
+                "The model masks nearly all of an output. Pass inputs that are not empty."
+            )
+    return found
+
+
+class _Reader:
+    """Runs the network and the posterior, and keeps a few positions of each input."""
+
+    def __init__(self, posterior: LinearisedPredictor, size: int, rng: np.random.Generator) -> None:
+        network, likelihoods = posterior.network, posterior.likelihoods
+
+        def step(feed: Feed, values: list[Tensor]) -> Nest:
+            forward, _, features = with_features(network, likelihoods, values, feed.x)
+            return list(zip(features, forward.outputs, forward.masks, strict=True))
+
+        self._posterior, self._size, self._rng = posterior, size, rng
+        self._step = plain_step(
+            posterior.linear, step, ("features", *likelihoods), inputs_only=True
+        )
+
+    def positions(self, batch: Batch) -> int:
+        signature = self._posterior.signature
+        shapes = zip(signature.heads, signature.output_shapes(batch.x), strict=True)
+        return min(_POSITIONS, *(math.prod(shape) // head.width for head, shape in shapes))
+
+    def read(self, batches: list[Batch], far: int) -> Iterator[Batch]:
+        """Yields the inputs, with each head's drawn positions and what the network gives there.
+
+        A model may fail on altered inputs. They are then only swapped, or at last left out.
+        """
+        for batch in (b for b in batches if b.size):
+            if not far:
+                yield self._read(batch, False)
+            for only_swaps in (False, True) if far else ():
+                with contextlib.suppress(ValueError, tf.errors.InvalidArgumentError):
+                    yield self._read(Batch(far_inputs(batch.x, self._rng, only_swaps)), True)
+                    break
+
+    def _read(self, batch: Batch, is_far: bool) -> Batch:
+        posterior, pieces = self._posterior, []
+        size = posterior.batch_size(batch.x, _Untuned().request(), 0, self._size)
+        try:
+            for piece, heads in each(self._step, [batch], size, posterior.signature.values):
+                extra = [self._at_drawn_positions(*head) for head in heads]
+                pieces.append(Batch(piece.x, weight=np.full(piece.size, is_far), extra=extra))
+        except tf.errors.OpError:
+            posterior.signature.check_callable(batch.x)
+            raise
+        found = join(pieces)
+        leaves = (leaf.reshape(batch.size, -1) for leaf in tf.nest.flatten(found.extra))
+        is_finite = np.all([np.isfinite(leaf).all(1) for leaf in leaves], 0)
+        return found.take(is_finite) if is_far else found
+
+    def _at_drawn_positions(self, features: Nest, f: Tensor, mask: Tensor) -> Nest:
+        order = np.argsort(-mask[..., 0] - self._rng.random(mask.shape[:2]) / 2, 1)
+        places = order[:, :_POSITIONS, None]
+        drawn = tf.nest.map_structure(
+            lambda a: np.take_along_axis(a, places * (a.shape[1] > 1), 1), (features, f, mask)
+        )
+        return places, *drawn
+
+    def with_targets(
+        self, teacher: Ensemble[LinearisedPredictor], batches: Iterable[Batch]
+    ) -> Iterator[list[Batch]]:
+        """Yields, for each piece of the batches, each head's rows."""
+        given = (batch for batch in batches if batch.size)
+        for batch, [gaussians] in teacher.stream(_Untuned(), given, self._size, exact=False):
+            heads = []
+            for (places, features, f, mask), (mean, root) in zip(
+                batch.extra, gaussians, strict=True
+            ):
+                examples, counts = np.arange(batch.size)[:, None], mask[..., 0] > 0
+                mean, root = (array[examples, places[..., 0]][counts] for array in (mean, root))
+                rows = tf.nest.map_structure(lambda a, c=counts: a[c][:, None], (features, f))
+                is_far = np.broadcast_to(batch.weight[:, None], counts.shape)[counts]
+                heads.append(Batch(rows[0], Targets(mean - f[counts], root), (), (rows[1], is_far)))
+            yield heads
