@@ -112,6 +112,14 @@ def mixture():
     return mixed
 
 
+def distilled():
+    """Of an updated posterior, and so with a shifted mean. It is tuned and conformalized."""
+    x, y = problems.class_data(120, seed=2)
+    fast = kronecker().distill(x[:60], validation_data=(x[60:], y[60:]), verbose=0)
+    fast.conformalize(*problems.class_data(40, seed=1), verbose=0)
+    return fast
+
+
 def weight_decay():
     first, last = (
         layers.Dense(n, kernel_regularizer=keras.regularizers.L2(n / 99)) for n in (3, 1)
@@ -149,6 +157,7 @@ CASES = {
     for f in (exact, rto, low_rank, diagonal, weight_decay, as_layer, connectivity, ewc)
 }
 CASES |= {f.__name__: f for f in (kronecker, varying, custom, mixture)}  # From format 2 on.
+CASES["distilled"] = distilled  # From format 3 on.
 
 
 def answers(name, model):
@@ -159,9 +168,11 @@ def answers(name, model):
         found += [each.epistemic for each in tf.nest.flatten(model.uncertainty(x))]
     if name == "rto":
         found.append(model.evaluate(X[:5], LABELS[:5], verbose=0))
-    if name == "mixture":
+    if name == "distilled":
+        found.append(tf.nest.flatten(model.fidelity.to_dict()))
+    if name in ("mixture", "distilled"):
         found.append(model.familiarity(2 * x))
-    if name in ("kronecker", "mixture"):
+    if name in ("kronecker", "mixture", "distilled"):
         found += [model.predict_set(x, 0.5), model.report.num_conformal]
     if name in ("varying", "custom"):
         found.append(model.predict_interval(x, 0.8))

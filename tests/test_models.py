@@ -1,5 +1,7 @@
 """Every model of the table against the dense oracle."""
 
+import contextlib
+
 import keras
 import numpy as np
 import oracle
@@ -93,6 +95,39 @@ def test_kronecker_posterior(case):
         )
         assert np.sum(gaussian.variance()) == pytest.approx(want, rel=0.2)
         assert 0.2 < np.sum(gaussian.variance()) / exact < 5
+
+
+@pytest.mark.filterwarnings("ignore:The distilled model follows")  # Of so few inputs.
+@pytest.mark.ci_cases("masked_attention")
+def test_distillation_and_its_exports(case, tmp_path, request):
+    """Each export compares itself with Python before it succeeds."""
+    bayes = fitted(case, method="exact", jit_compile=False)
+    fast = bayes.distill(
+        tf.nest.map_structure(lambda x: np.concatenate([x] * 3), case.x), verbose=0
+    )
+    loaded, model = fast, request.node.callspec.id
+    if model not in ("subclassed", "shared_and_tied"):  # Keras cannot rebuild those.
+        fast.save(tmp_path / "fast.keras")
+        loaded = keras.saving.load_model(tmp_path / "fast.keras", safe_mode=False)
+    covariance = oracle.covariance(case.curvature(SIGMA), ALPHA)
+    gaussians = tf.nest.flatten(loaded.function_distribution(case.x))
+    for name, gaussian, (f, jacobian) in zip(case.likelihoods, gaussians, case.train, strict=True):
+        assert oracle.relative_error(gaussian.mean(), f) < 1e-5
+        jacobian = jacobian - (name == "categorical") * jacobian.mean(2, keepdims=True)
+        want = np.einsum("ntkk->nt", oracle.output_covariance(jacobian, covariance))
+        got = np.reshape(gaussian.variance(), f.shape).sum(-1)
+        counted = np.broadcast_to(case.mask, want.shape) > 0
+        assert np.median(got[counted] / want[counted]) == pytest.approx(1, abs=0.2)
+    pytest.importorskip("tf2onnx")
+    refusals = {
+        "strings": "no built-in",
+        "integer_lookup": "no built-in",
+        "large_targets": "coarse",
+    }
+    for format in ("litert", "onnx"):
+        refused = pytest.raises(ValueError, match=refusals.get(model))
+        with refused if model in refusals else contextlib.nullcontext():
+            fast.export(tmp_path / format, format, verbose=False)
 
 
 @pytest.mark.exhaustive

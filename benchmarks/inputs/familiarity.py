@@ -29,14 +29,22 @@ def other_images(folder, name, shape):
     return x.mean(-1, keepdims=True) * np.ones(shape[-1], "f")
 
 
-def image_task(args, name, seed):
-    run = Run(args.data, name, seed)
-    x = images.load(args.data, run.dataset, "test")[0]
+def foreign_images(folder, dataset):
+    x = images.load(folder, dataset, "test")[0]
     rest, rng = x[-FOREIGN:], np.random.default_rng(0)
-    other = "fashion_mnist" if run.dataset == "cifar10" else "cifar10"
-    foreign = {each: other_images(args.data, each, x.shape[1:]) for each in ("mnist", other)}
+    other = "fashion_mnist" if dataset == "cifar10" else "cifar10"
+    foreign = {each: other_images(folder, each, x.shape[1:]) for each in ("mnist", other)}
     foreign["noise"] = np.clip(rest + rng.normal(0, 0.15, rest.shape), 0, 1).astype("f")
     foreign["blur"] = scipy.ndimage.gaussian_filter(rest, (0, 1.5, 1.5, 0))
+    return foreign
+
+
+def image_task(args, name, seed):
+    run = Run(args.data, name, seed)
+    x, foreign = (
+        images.load(args.data, run.dataset, "test")[0],
+        foreign_images(args.data, run.dataset),
+    )
     return run.model(), run.posterior(), run.train, run.validation, x[:FAMILIAR], foreign
 
 

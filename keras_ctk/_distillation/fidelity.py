@@ -28,8 +28,10 @@ class NearAndFar(Result):
 class Fidelity(Result):
     """Compares a `Distilled` with its posterior, on inputs that its head was not fitted to.
 
-    Each figure has the attributes `near` and `far`. The first is for inputs that `distill` was
-    given. The second is for copies of them that were mixed, had entries swapped or had noise added.
+    Each figure has the attributes `near` and `far`. The first is for validation inputs, or else
+    for inputs that were held out of `x`. The second is for copies of those that were mixed, had
+    entries swapped or had noise added.
+
     A variance is that of the outputs at one position, summed over the last axis, before any new
     tuning. If the model has several outputs, each figure is the worst of theirs.
 
@@ -39,6 +41,7 @@ class Fidelity(Result):
         variance_ratio: The median of the distilled variance over the posterior's.
         mean_error: The median distance between the two means, in the posterior's standard
             deviations. It is 0 unless `shift_mean` or `update` has moved the posterior's mean.
+            The distilled variance then includes this error.
 
     Example:
         With `bayes` and `x` from the example of `ConnectivityLaplace`:

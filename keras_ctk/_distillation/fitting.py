@@ -40,7 +40,8 @@ def distil(
     tuned_on = posterior.with_validation(
         Seen.of(example_hashes(labeller(b)) for b in validation or ())
     )
-    rows = sample_rows(sample_inputs(batches, teacher, rng), teacher, settings, rng, monitor)
+    inputs = sample_inputs(batches, validation, teacher, rng)
+    rows = sample_rows(*inputs, teacher, settings.batch_size, rng, monitor)
     heads, likelihoods, outputs = [], [], signature.output_size(signature.probe)
     for likelihood, (training, _) in zip(teacher.likelihoods, rows, strict=True):
         head = fit_head(*training[:2], is_centred(likelihood), teacher.mean is not None, rng)
@@ -103,8 +104,8 @@ def _tuned(
 ) -> Calibration:
     """A classifier's prior is centred on the posterior's scales.
 
-    A regression keeps them unless the labels reject them. Its posterior was made as wide as the
-    data allows, for inputs away from the data, and the best fit here would undo that.
+    A regression keeps them unless the labels reject them. Its posterior was made up to a standard
+    error too wide, for inputs away from the data, so narrowing it takes more evidence than that.
     """
     wanted = {"noise": tunes_noise, "spread": tunes_spread, "temperature": True}
     tunable = tuner.likelihood.tuned_parameters(width := rows.y.shape[-1])
@@ -114,11 +115,13 @@ def _tuned(
     if tuner.likelihood.classifies:
         fit = tuner.best(rows, start, names, ScalePrior(start, 0.0, tunes_spread))
         return tuner.with_bias(rows, fit, names).calibration
-    fit = tuner.best(rows, start, [])
+    fit, unit = tuner.best(rows, start, []), rows.weight.mean()
     for free in ([name for name in names if name == "noise"], names):
         trial = tuner.best(rows, fit.calibration, free)
-        margin = (
-            REJECTING * sum(width if tunable[name] else 1 for name in free) * rows.weight.mean()
-        )
+        margin = REJECTING * unit * sum(width if tunable[name] else 1 for name in free)
+        if any(
+            np.min(getattr(trial.calibration, n) / getattr(fit.calibration, n)) < 1 for n in free
+        ):
+            margin += 2 * tuner.standard_error(rows, trial.calibration)
         fit = trial if fit.loss - trial.loss > margin else fit
     return fit.calibration

@@ -5,7 +5,7 @@ feature is divided by its own size, so rescaling the network changes nothing.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -40,8 +40,8 @@ class Targets(NamedTuple):
         return np.asarray(np.einsum("nkr,nkr->nk", self.root, self.root))
 
 
-class Standardiser(NamedTuple):
-    """Turns `Features` into z, as (B·T, D).
+class Reader(NamedTuple):
+    """Turns `Features` into centred rows z, as (B·T, D).
 
     Attributes:
         channel_weights: For each earlier layer, the (C, 1) weights that sum its squares.
@@ -49,14 +49,13 @@ class Standardiser(NamedTuple):
 
     channel_weights: list[Tensor]
     centre: Tensor
-    scale: Tensor
 
     def __call__(self, features: Features) -> Tensor:
         values = tf.cast(features.values, tf.float32)
         pairs = zip(features.squares, self.channel_weights, strict=True)
         sizes = [at_every_position(_log_size(*pair), values) for pair in pairs]
         joined = tf.concat([values, *sizes], -1)
-        return (tf.reshape(joined, [-1, joined.shape[-1]]) - self.centre) * self.scale
+        return tf.reshape(joined, [-1, joined.shape[-1]]) - self.centre
 
 
 class Head(NamedTuple):
@@ -69,7 +68,7 @@ class Head(NamedTuple):
         shift: Gives the rest of the shift, or `()`.
     """
 
-    standardiser: Standardiser
+    reader: Reader
     log_variance: Regressor
     correlation_root: Tensor
     shift_kernel: Tensor = ()
@@ -77,7 +76,7 @@ class Head(NamedTuple):
 
     def __call__(self, features: Features, f: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean as (B, T, K) and the root as (B, T, K, R), for the network's output."""
-        z, shape = self.standardiser(features), tf.shape(f)
+        z, shape = self.reader(features), tf.shape(f)
 
         def like_output(rows: Tensor) -> Tensor:
             return tf.ensure_shape(tf.cast(tf.reshape(rows, shape), f.dtype), f.shape)
@@ -88,9 +87,9 @@ class Head(NamedTuple):
         return f, deviation[..., None] * tf.cast(self.correlation_root, f.dtype)
 
     def to_arrays(self) -> dict[str, Array]:
-        weights, centre, scale = self.standardiser
+        weights, centre = self.reader
         named = {f"channel_weights.{n}": each for n, each in enumerate(weights)}
-        named |= {"centre": centre, "scale": scale, "correlation_root": self.correlation_root}
+        named |= {"centre": centre, "correlation_root": self.correlation_root}
         named |= {} if absent(self.shift_kernel) else {"shift_kernel": self.shift_kernel}
         for part in ("log_variance", "shift"):
             pairs = zip(Regressor._fields, getattr(self, part), strict=False)
@@ -106,39 +105,45 @@ class Head(NamedTuple):
         def regressor(part: str) -> Regressor:
             return Regressor(*(named[f"{part}.{name}"] for name in Regressor._fields))
 
-        standardiser = Standardiser(weights, named["centre"], named["scale"])
+        reader = Reader(weights, named["centre"])
         shift = (named["shift_kernel"], regressor("shift")) if "shift_kernel" in named else ((), ())
-        return cls(standardiser, regressor("log_variance"), named["correlation_root"], *shift)
+        return cls(reader, regressor("log_variance"), named["correlation_root"], *shift)
 
 
 def fit_head(
     features: Features, targets: Targets, centred: bool, shifted: bool, rng: np.random.Generator
 ) -> Head:
     """Fits a head to n rows, whose features are (n, 1, D). `centred` roots sum to 0 over K."""
-    standardiser = _standardiser(features)
-    z, variance = standardiser(features).numpy(), targets.variance.astype(float)
+    reader, scale = _reader_and_scale(features)
+    scaling = tf.constant(np.diag(scale))
+    z, variance = reader(features).numpy() * scale, targets.variance.astype(float)
     variance += 1e-6 * np.median(variance, 0) + 1e-12 * variance.mean(0) + 1e-36
+    shift: tuple[Tensor, Any] = (), ()
+    if shifted:  # What the head misses of the mean is uncertainty too.
+        kernel, rest = _fit_shift(z, targets.shift, variance, rng)
+        variance += (z @ kernel + rest(z).numpy() - targets.shift) ** 2
+        shift = scaling @ kernel, rest.after(scaling)
     regressor = fit_regressor(z, np.log(variance), rng, is_log_variance=True)
     # The logarithm of a variance from a few samples is too low in the mean, and this undoes that.
     ratios = np.exp((np.log(variance) - regressor(z).numpy()).clip(max=3))
     regressor = regressor._replace(bias=regressor.bias + np.log(ratios.mean(0)))
-    deviations = np.exp(regressor(z).numpy() / 2)
-    root = _correlation_root(targets.root / deviations[..., None], centred, rng)
-    head = Head(standardiser, regressor, tf.constant(root, tf.float32))
-    if not shifted:
-        return head
-    # An error in the mean counts relative to the posterior's standard deviation.
-    weight = 1 / np.mean(deviations**2, 1, dtype=float)
+    root = _correlation_root(targets.root / np.exp(regressor(z)[..., None] / 2), centred, rng)
+    return Head(reader, regressor.after(scaling), tf.constant(root, tf.float32), *shift)
+
+
+def _fit_shift(
+    z: Array, shift: Array, variance: Array, rng: np.random.Generator
+) -> tuple[Array, Regressor]:
+    """Returns a linear fit, which is exact for the last layer's weights, and one of the rest."""
+    weight = 1 / (variance.mean(1) + np.median(variance))
     design, shares = np.c_[z, np.ones(len(z))], weight / weight.sum()
-    gram = (design.T * shares) @ design + 1e-5 * np.eye(design.shape[1])
-    solved = scipy.linalg.solve(gram, (design.T * shares) @ targets.shift, assume_a="pos")
-    rest = targets.shift - design @ solved
+    gram = (design.T * shares) @ design + 1e-6 * np.eye(design.shape[1])
+    solved = scipy.linalg.solve(gram, (design.T * shares) @ shift, assume_a="pos")
+    rest = shift - design @ solved
     size = np.sqrt(shares @ rest**2) + 1e-30
-    regressor = fit_regressor(z, rest / size, rng, is_log_variance=False)
-    regressor = regressor._replace(
-        kernel=regressor.kernel * size, bias=regressor.bias * size + solved[-1]
-    )
-    return head._replace(shift_kernel=tf.constant(solved[:-1], tf.float32), shift=regressor)
+    fitted = fit_regressor(z, rest / size, rng, is_log_variance=False)
+    scaled = fitted._replace(kernel=fitted.kernel * size, bias=fitted.bias * size + solved[-1])
+    return solved[:-1].astype(np.float32), scaled
 
 
 def _log_size(squares: Tensor, weights: Tensor) -> Tensor:
@@ -147,20 +152,20 @@ def _log_size(squares: Tensor, weights: Tensor) -> Tensor:
     return tf.ensure_shape(logs, [*squares.shape[:2], 1])
 
 
-def _standardiser(features: Features) -> Standardiser:
+def _reader_and_scale(features: Features) -> tuple[Reader, Array]:
     """A feature that is rarely active would be huge when it is, if its deviation were its scale."""
     weights = []
     for squares in features.squares:
         size = squares.mean((0, 1), dtype=float) + 0.0025 * squares.max((0, 1))
         inverse = np.divide(1 / len(size), size, where=size > 1e-30, out=np.zeros_like(size))
         weights.append(tf.constant(inverse[:, None], tf.float32))
-    raw = Standardiser(weights, 0.0, 1.0)(features).numpy().astype(float)
+    raw = Reader(weights, 0.0)(features).numpy().astype(float)
     centre, deviation = raw.mean(0), raw.std(0)
     varies = deviation > _LEAST_VARIATION * np.abs(raw).max(0) + 1e-30
     size = deviation + 0.05 * np.abs(raw - centre).max(0)
     scale = varies / np.where(varies, size, 1)
     scale /= np.sqrt(np.mean((scale * deviation) ** 2)) or 1
-    return Standardiser(weights, tf.constant(centre, tf.float32), tf.constant(scale, tf.float32))
+    return Reader(weights, tf.constant(centre, tf.float32)), scale.astype(np.float32)
 
 
 def _correlation_root(roots: Array, centred: bool, rng: np.random.Generator) -> Array:

@@ -1,8 +1,8 @@
 """A small network from standardised features to a few numbers, and its training.
 
-It is V·relu(W·ẑ + c) + b, where ẑ is z shrunk to a bounded norm. For a log-variance it adds
-log(1 + ‖Az + a‖²). So far from the data the variance grows as the square of the features, as a
-linear model's does, whatever the training has made of the first part.
+It is V·relu6(Wz + c) + b, which is bounded. For a log-variance it adds log(1 + ‖Az + a‖²). So far
+from the data the variance grows as the square of the features, as a linear model's does, whatever
+the training has made of the first part.
 """
 
 import math
@@ -12,9 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._data.traced import Traced
 
-_UNITS, _QUADRATIC_UNITS = 32, 8
-_STEPS, _BATCH_SIZE, _LEARNING_RATE, _WEIGHT_DECAY = 800, 256, 0.01, 1.0
+_QUADRATIC_UNITS = 8
+_STEPS, _BATCH_SIZE, _LEARNING_RATE = 800, 256, 0.01
 _HUBER = 1.5
 _MAX_OWN_OUTPUTS = 128
 """More outputs than this differ only by their biases, in a log-variance."""
@@ -32,13 +33,18 @@ class Regressor(NamedTuple):
 
     def __call__(self, z: Tensor) -> Tensor:
         """Maps (n, D) to (n, K)."""
-        shrinking = tf.math.rsqrt(1 + tf.reduce_mean(tf.square(z), 1, keepdims=True) / 4)
-        hidden = tf.nn.relu(z @ self.hidden_kernel * shrinking + self.hidden_bias)
-        found = hidden @ self.kernel + self.bias
+        found = tf.nn.relu6(z @ self.hidden_kernel + self.hidden_bias) @ self.kernel + self.bias
         if self.quadratic_bias.shape[0] == 0:
             return found
         squares = tf.square(z @ self.quadratic_kernel + self.quadratic_bias)
-        return found + tf.math.log(1 + tf.reduce_sum(squares, 1, keepdims=True))
+        return found + tf.math.log(1 + squares @ tf.ones([_QUADRATIC_UNITS, 1]))
+
+    def after(self, matrix: Tensor) -> "Regressor":
+        """Returns the regressor that first multiplies its input by this matrix."""
+        return self._replace(
+            hidden_kernel=matrix @ self.hidden_kernel,
+            quadratic_kernel=matrix @ self.quadratic_kernel,
+        )
 
 
 def fit_regressor(
@@ -50,31 +56,30 @@ def fit_regressor(
     whitening = ((vectors / (values.clip(0) + 0.1) ** 0.25) @ vectors.T).astype(np.float32)
     (count, width), outputs = z.shape, targets.shape[1]
     own_outputs = 1 if is_log_variance and outputs > _MAX_OWN_OUTPUTS else outputs
+    # A variance from a few samples is noisy, and needs a smaller and more regularised network.
+    units, decay = (32, 1.0) if is_log_variance else (96, 0.1)
     quadratic, size = _QUADRATIC_UNITS * is_log_variance, 0.5 / math.sqrt(width)
     start = Regressor(
-        rng.normal(0, size, (width, _UNITS)),
-        rng.normal(0, 0.3, _UNITS),
-        rng.normal(0, 0.01, (_UNITS, own_outputs)),
+        rng.normal(0, size, (width, units)),
+        rng.normal(0, 0.3, units),
+        rng.normal(0, 0.01, (units, own_outputs)),
         targets.mean(0) - is_log_variance,
         rng.normal(0, size, (width, quadratic)),
         rng.normal(0, 0.1, quadratic),
     )
     rows = rng.integers(count, size=(_STEPS, _BATCH_SIZE))
-    given = (start, whitening, z, targets)
+    given = (z @ whitening, targets, start, decay)
     tensors = tf.nest.map_structure(lambda each: tf.constant(each, tf.float32), given)
-    return _train(*tensors, tf.constant(rows))
+    return _TRAIN(*tensors, tf.constant(rows)).after(tf.constant(whitening))
 
 
-@tf.function(reduce_retracing=True, autograph=False)
-def _train(
-    start: Regressor, whitening: Tensor, z: Tensor, targets: Tensor, rows: Tensor
-) -> Regressor:
+def _train(z: Tensor, targets: Tensor, start: Regressor, decay: Tensor, rows: Tensor) -> Regressor:
     """AdamW with a cosine schedule. A Keras optimizer would make variables, in the user's scope."""
 
     def step(n: Tensor, weights: Regressor, means: Regressor, squares: Regressor) -> Nest:
         with tf.GradientTape() as tape:
             tape.watch(weights)
-            errors = unwhitened(weights)(tf.gather(z, rows[n])) - tf.gather(targets, rows[n])
+            errors = weights(tf.gather(z, rows[n])) - tf.gather(targets, rows[n])
         clipped = tf.clip_by_value(errors, -_HUBER, _HUBER) / tf.cast(tf.size(errors), tf.float32)
         slopes = tape.gradient(errors, weights, clipped, unconnected_gradients="zero")
         done = tf.cast(n + 1, tf.float32)
@@ -84,16 +89,13 @@ def _train(
         size = rate * tf.sqrt(1 - 0.99**done) / (1 - 0.9**done)
 
         def moved(weight: Tensor, mean: Tensor, square: Tensor) -> Tensor:
-            decayed = weight * (1 - rate * _WEIGHT_DECAY) if weight.shape.rank == 2 else weight
+            decayed = weight * (1 - rate * decay) if weight.shape.rank == 2 else weight
             return decayed - size * mean * tf.math.rsqrt(square + 1e-12)
 
         return n + 1, tf.nest.map_structure(moved, weights, means, squares), means, squares
 
-    def unwhitened(weights: Regressor) -> Regressor:
-        return weights._replace(
-            hidden_kernel=whitening @ weights.hidden_kernel,
-            quadratic_kernel=whitening @ weights.quadratic_kernel,
-        )
-
     zeros = tf.nest.map_structure(tf.zeros_like, start)
-    return unwhitened(tf.while_loop(lambda n, *_: n < _STEPS, step, (0, start, zeros, zeros))[1])
+    return tf.while_loop(lambda n, *_: n < _STEPS, step, (0, start, zeros, zeros))[1]
+
+
+_TRAIN = Traced(_train, (1, 1), fixed_after=2)

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
-from keras_ctk._curvature.ggn import Settings
 from keras_ctk._data.batch import Batch, Reservoir, example_size, join, rebatch
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.run import Feed, each
@@ -25,13 +24,14 @@ from keras_ctk._jacobian.steps import plain_step
 from keras_ctk._likelihoods.base import Calibration, Likelihood
 from keras_ctk._likelihoods.classes import narrow_root
 from keras_ctk._network.heads import Head
+from keras_ctk._network.signature import Signature
 from keras_ctk._posterior.linearised import LinearisedPredictor
 from keras_ctk._prediction.ensemble import Ensemble
 from keras_ctk._prediction.predictor import Moments
 from keras_ctk._prediction.summaries import Summary
 
 MIN_INPUTS = 20
-_MAX_INPUTS, _MAX_INPUTS_WITH_POSITIONS, _MIN_FAR, _MAX_HELD_OUT = 3072, 384, 2048, 128
+_MAX_INPUTS, _MIN_FAR, _MAX_HELD_OUT = 2048, 1536, 128
 _POSITIONS = 32
 _SAMPLES, _GROUPS, _JUDGING_GROUPS = 8, 8, 4
 _WIDEST_ROOT = 64
@@ -75,62 +75,80 @@ def is_centred(likelihood: Likelihood) -> bool:
 
 
 def sample_inputs(
-    batches: Iterable[Batch], posterior: LinearisedPredictor, rng: np.random.Generator
-) -> list[Batch]:
-    """Reads the inputs once, and returns a random sample of them in batches of one shape each."""
+    batches: Iterable[Batch],
+    validation: Iterable[Batch] | None,
+    posterior: LinearisedPredictor,
+    rng: np.random.Generator,
+) -> tuple[list[Batch], list[Batch]]:
+    """Reads the inputs once. Returns a random sample to fit to, and others to judge the fit on.
+
+    Validation inputs judge it better than training inputs, on which a network is too confident.
+    """
     signature = posterior.signature
-    shapes = zip(signature.heads, signature.output_shapes(signature.probe), strict=True)
-    positions = max(math.prod(shape) // head.width for head, shape in shapes)
-    wanted = max(_MAX_INPUTS // min(positions, _POSITIONS), _MAX_INPUTS_WITH_POSITIONS)
-    size = 8.0 * example_size(signature.probe)
-    size += 16 * _SAMPLES * signature.output_size(signature.probe) / max(positions / _POSITIONS, 1)
-    reservoir = Reservoir(max(min(wanted, int(posterior.memory_budget / 8 / size)), MIN_INPUTS))
-    for batch in batches:
-        reservoir.offer(Batch(batch.x), 1 - rng.random(batch.size))
-    kept = list(rebatch(sorted(reservoir.batches(), key=lambda batch: batch.layout), 2**31))
+    positions = _drawn_positions(signature, signature.probe)
+    size = 8 * example_size(signature.probe)
+    size += 16 * _SAMPLES * positions * sum(head.width for head in signature.heads)
+    wanted = min(_MAX_INPUTS // min(positions, 8), int(posterior.memory_budget / 8 / size))
+    kept = _random_sample(batches, max(wanted, MIN_INPUTS), rng)
     if (count := sum(batch.size for batch in kept)) < MIN_INPUTS:
         raise ValueError(
             f"`distill` needs at least {MIN_INPUTS} inputs, and got {count}. Pass the training "
             "inputs, or a few thousand like those to come."
         )
-    return [batch.take(rng.permutation(batch.size)) for batch in kept]
+    judged = int(_MAX_HELD_OUT / positions**0.5)
+    held = _random_sample(validation or (), judged, rng)
+    if sum(batch.size for batch in held) >= min(MIN_INPUTS, judged):
+        return kept, held
+    ends = np.cumsum([batch.size for batch in kept])[:-1]
+    is_held = np.split(rng.permutation(count) < min(count // 5, judged), ends)
+    pairs = list(zip(kept, is_held, strict=True))
+    return [batch.take(~rows) for batch, rows in pairs], [batch.take(rows) for batch, rows in pairs]
+
+
+def _random_sample(batches: Iterable[Batch], count: int, rng: np.random.Generator) -> list[Batch]:
+    """Returns up to `count` inputs, in one batch for each shape."""
+    reservoir = Reservoir(count)
+    for batch in batches:
+        reservoir.offer(Batch(batch.x), 1 - rng.random(batch.size))
+    return list(rebatch(sorted(reservoir.batches(), key=lambda batch: batch.layout), count))
+
+
+def _drawn_positions(signature: Signature, x: Nest) -> int:
+    shapes = zip(signature.heads, signature.output_shapes(x), strict=True)
+    return min(_POSITIONS, *(math.prod(shape) // head.width for head, shape in shapes))
 
 
 def sample_rows(
-    inputs: list[Batch],
+    near: list[Batch],
+    held: list[Batch],
     posterior: LinearisedPredictor,
-    settings: Settings,
+    batch_size: int,
     rng: np.random.Generator,
     monitor: Monitor,
 ) -> list[Rows]:
     """Runs the network and the posterior on the inputs, and on altered copies of them."""
-    count = sum(batch.size for batch in inputs)
-    is_held = np.split(
-        rng.permutation(count) < min(count // 5, _MAX_HELD_OUT),
-        np.cumsum([batch.size for batch in inputs]),
-    )
-    near, held = (
-        [b.take(m == side) for b, m in zip(inputs, is_held, strict=False)] for side in (0, 1)
-    )
-    reader = _Reader(posterior, settings.batch_size, rng)
-    copies = math.ceil(_MIN_FAR / count / reader.positions(inputs[0]))
+    runner, signature = _Runner(posterior, batch_size, rng), posterior.signature
+    count = sum(batch.size for batch in near) * _drawn_positions(signature, signature.probe)
+    copies = math.ceil(_MIN_FAR / count)
     training = [
-        *reader.read(near, 0),
-        *(rows for _ in range(copies) for rows in reader.read(near, 1)),
+        *runner.read(near, 0),
+        *(rows for _ in range(copies) for rows in runner.read(near, 1)),
     ]
-    held_out = [*reader.read(held, 0), *reader.read(held, 1)]
+    held_out = [*runner.read(held, 0), *runner.read(held, 1)]
     monitor.begin_phase("Sampling the posterior", _GROUPS)
+    # The groups take the inputs in turn. Joining them first makes few and full batches.
+    training = list(rebatch(sorted(training, key=lambda batch: batch.layout), 2**31))
     learnt: list[list[Batch]] = []
     judged = []
     for group, covariance in zip(
         range(_GROUPS), posterior.covariance.redrawn(_SAMPLES, rng), strict=False
     ):
         teacher = Ensemble(replace(posterior, covariance=covariance))
-        learnt += reader.with_targets(
+        learnt += runner.with_targets(
             teacher, (b.take(slice(group, None, _GROUPS)) for b in training)
         )
         if group < (_JUDGING_GROUPS if covariance.num_samples else 1):
-            judged.append(list(reader.with_targets(teacher, held_out)))
+            judged.append(list(runner.with_targets(teacher, held_out)))
         monitor.on_progress(1.0)
     found = []
     for n in range(len(posterior.likelihoods)):
@@ -145,7 +163,7 @@ def sample_rows(
     return found
 
 
-class _Reader:
+class _Runner:
     """Runs the network and the posterior, and keeps a few positions of each input."""
 
     def __init__(self, posterior: LinearisedPredictor, size: int, rng: np.random.Generator) -> None:
@@ -159,11 +177,6 @@ class _Reader:
         self._step = plain_step(
             posterior.linear, step, ("features", *likelihoods), inputs_only=True
         )
-
-    def positions(self, batch: Batch) -> int:
-        signature = self._posterior.signature
-        shapes = zip(signature.heads, signature.output_shapes(batch.x), strict=True)
-        return min(_POSITIONS, *(math.prod(shape) // head.width for head, shape in shapes))
 
     def read(self, batches: list[Batch], far: int) -> Iterator[Batch]:
         """Yields the inputs, with each head's drawn positions and what the network gives there.

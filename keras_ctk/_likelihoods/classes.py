@@ -44,7 +44,8 @@ class OverClasses(Classifier):
     def _logits(self, mean: Tensor, root: Tensor, calibration: Calibration, draws: int) -> Tensor:
         """Returns draws of the logits as (K, B, T, draws), since K is summed fastest there."""
         dtype = mean.dtype
-        root = narrow_root(root - tf.reduce_mean(root, -2, keepdims=True))
+        if root.shape[-1] >= root.shape[-2]:  # A shift of all the logits changes no probability.
+            root = narrow_root(root - tf.reduce_mean(root, -2, keepdims=True))
         gain = 1 / self.temperature(calibration)
         centre = mean * tf.cast(gain, dtype) + tf.cast(calibration.bias, dtype)
         root = tf.cast(root, dtype) * tf.cast(calibration.spread * gain, dtype)

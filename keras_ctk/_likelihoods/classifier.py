@@ -29,7 +29,7 @@ class Classifier(Likelihood):
     def for_one_pass(self, outputs: int, multiplications: float, root_width: int) -> Self:
         # One draw of one logit takes as long as about a hundred of the network's multiplications.
         affordable = int(max(127, multiplications / 400) / outputs) or 1
-        fewest = 1 << max(4, (3 * root_width).bit_length())
+        fewest = 1 << max(3, (3 * root_width).bit_length())
         return replace(self, draws=min(max(1 << (affordable.bit_length() - 1), fewest), DRAWS))
 
     def tuned_parameters(self, width: int) -> dict[str, bool]:

@@ -141,6 +141,13 @@ def assert_no_examples(arrays):
     assert recovered_by_least_squares(arrays) == 0
 
 
+def test_a_distilled_model_holds_none(tmp_path):
+    fast = fitted().distill(X[TRAIN], validation_data=(X[VALIDATION], Y[VALIDATION]), verbose=0)
+    fast.conformalize(X[HELD], Y[HELD], verbose=0)
+    assert_no_examples(in_file(fast, tmp_path))
+    assert_no_examples(in_export(fast, tmp_path / "served", coverage=0.9, familiarity=True))
+
+
 def test_the_scans_find_what_format_2_held():
     own = features(X[VALIDATION])
     largest = np.abs(own).max(0) + 1e-30

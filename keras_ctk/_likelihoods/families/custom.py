@@ -239,7 +239,10 @@ class FromDistribution(FromTails, Regression):
         for start in range(0, len(points), step):
             f, valid = self.outputs_at(prediction, points[start : start + step, None])
             share = weights[start : start + step, None, None] * tf.cast(valid, tf.float64)
-            values = function(_rows(f), tf.tile(y, [len(points[start : start + step]), 1]))
+            # LiteRT's converter wrongly drops a `tf.tile` along an axis of unknown length.
+            values = function(
+                _rows(f), _rows(tf.tile(y[None], [len(points[start : start + step]), 1, 1]))
+            )
             values = tf.reshape(values, [tf.shape(f)[0], -1, values.shape[-1]])
             mass += tf.reduce_sum(share, 0)
             if logs:

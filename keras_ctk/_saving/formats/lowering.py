@@ -62,7 +62,7 @@ class Lowering:
         self._unknown: list[Tensor] = []
         self.origins: dict[str, str] = {}
 
-    def __call__(self, function: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, function: Any, inputs: Sequence[Value]) -> list[Tensor]:
         """Returns the flattened outputs of a concrete function."""
         graph = function.graph.as_graph_def(add_shapes=True)
         self._library |= {each.signature.name: each for each in graph.library.function}
@@ -131,6 +131,8 @@ class Lowering:
         if all(map(_is_constant, inputs)) and not has_variants:
             with tf.init_scope():
                 return _run(node, inputs)
+        if kind in ("BroadcastArgs", "BroadcastGradientArgs") and all(is_static):
+            return _broadcast(kind, *(np.asarray(getattr(e, "codes", e)) for e in inputs))
         if kind in _MOVES and all(is_static) and not any(map(_is_unknown, _indices(node, inputs))):
             with tf.init_scope():
                 moved = _run(node, [tf.constant(getattr(e, "codes", e)) for e in inputs])
@@ -147,9 +149,9 @@ class Lowering:
         tensors = list(map(self._tensor, inputs))
         if node.op in REPLACEMENTS:  # It may use operations that must be replaced in turn.
             specs = [tf.TensorSpec(each.shape, each.dtype) for each in tensors]
-            given = [node.attr["equation"].s.decode()] if node.op == "Einsum" else []
+            known = [node.attr["equation"].s.decode()] if node.op == "Einsum" else []
             function = tf.function(
-                functools.partial(REPLACEMENTS[node.op], *given), autograph=False
+                functools.partial(REPLACEMENTS[node.op], *known), autograph=False
             )
             try:
                 return self(function.get_concrete_function(*specs), tensors)
@@ -163,6 +165,8 @@ class Lowering:
             and np.array_equal(inputs[1], range(tensors[0].shape.rank or 0))
         ):
             return tensors[:1]
+        if node.op == "StridedSlice" and tensors[0].shape.rank == 0:  # tf2onnx cannot slice those.
+            return [tf.reshape(tensors[0], _run(node, tensors)[0].shape)]
         self.origins.setdefault(node.op, node.name)
         return _run(node, tensors, narrow=True)
 
@@ -259,6 +263,15 @@ def _indices(node: Any, inputs: list[Value]) -> list[Value]:
 def _shape_or_constant(codes: Array) -> Value:
     with tf.init_scope():
         return _Shape(np.asarray(codes)) if np.any(codes < -1) else tf.constant(codes)
+
+
+def _broadcast(kind: str, *shapes: Array) -> list[Value]:
+    """Returns the common shape, or each one's axes of length 1. Unknown lengths count as equal."""
+    rank = max(map(len, shapes))
+    first, second = (np.pad(each, (rank - len(each), 0), constant_values=1) for each in shapes)
+    if kind == "BroadcastArgs":
+        return [_shape_or_constant(np.where((first == 1) | (second > 1), second, first))]
+    return [_shape_or_constant(np.flatnonzero(e == 1).astype(e.dtype)) for e in (first, second)]
 
 
 def _narrowed(dtype: tf.DType) -> tf.DType:

@@ -1,7 +1,7 @@
 """Operations that LiteRT or ONNX lacks, or computes inaccurately, in terms of ones that both have.
 
-Each takes the inputs of its operation in float32, after the equation in the case of `Einsum`. It raises `NotImplementedError` for shapes that
-it cannot take.
+Each takes the inputs of its operation in float32, after the equation in the case of `Einsum`. It
+raises `NotImplementedError` for shapes that it cannot take.
 """
 
 import math
@@ -120,6 +120,8 @@ def _einsum(equation: str, *operands: Tensor) -> Tensor:
     result = result.replace("...", longest)
     if len(terms) != 2 or not set(terms[0]) ^ set(terms[1]) <= set(result):
         raise NotImplementedError
+    if operands[0].shape.is_fully_defined():  # LiteRT's converter crashes on weights on the left.
+        terms, operands = terms[::-1], operands[::-1]
     shared = [axis for axis in terms[0] if axis in terms[1]]
     batch, summed = ([a for a in shared if (a in result) == kept] for kept in (True, False))
     rows, columns = ([axis for axis in term if axis not in shared] for term in terms)
@@ -163,6 +165,9 @@ REPLACEMENTS: dict[str, Callable[..., Tensor]] = {
     "Xlog1py": lambda x, y: tf.where(tf.equal(x, 0), 0.0, x * tf.math.log1p(y)),
     "MatrixDiagV3": lambda diagonal, *_: diagonal[..., None] * _identity_like(diagonal),
     "MatrixDiagPartV3": lambda matrix, *_: tf.reduce_sum(matrix * _identity_like(matrix), -1),
+    "SigmoidGrad": lambda y, slope: slope * y * (1 - y),
+    "TanhGrad": lambda y, slope: slope * (1 - y * y),
+    "ReluGrad": lambda slope, x: tf.where(x > 0, slope, 0.0),
     "Einsum": _einsum,
     "Cholesky": _cholesky,
     "LowerBound": _lower_bound,
