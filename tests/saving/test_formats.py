@@ -15,7 +15,9 @@ import tensorflow_probability as tfp
 from keras import layers
 
 import keras_ctk as ctk
+from keras_ctk._saving.formats.converting import convert
 from keras_ctk._saving.formats.lowering import Lowering
+from keras_ctk._saving.formats.runtimes import require
 
 pytestmark = pytest.mark.xdist_group("formats")
 pytest.importorskip("tf2onnx")
@@ -227,27 +229,31 @@ def lowered(function, *arrays):
     }
 
 
-WIDE = np.r_[-np.geomspace(1e-9, 80, 40), np.geomspace(1e-9, 80, 40)]
-POSITIVE, LEVELS = np.geomspace(1e-3, 1e4, 60), np.linspace(1e-4, 1 - 1e-4, 60)
+WIDE = np.r_[-np.geomspace(1e-9, 80, 30), np.geomspace(1e-9, 80, 30)]
+# Each function with its reference, its inputs and its absolute error.
+FUNCTIONS = {
+    "log1p": (tf.math.log1p, np.log1p, np.maximum(WIDE, -0.9), 0),
+    "expm1": (tf.math.expm1, np.expm1, np.minimum(WIDE**7 + WIDE, 80), 0),
+    "softplus": (tf.nn.softplus, lambda x: np.logaddexp(0, x), 2 * WIDE, 1e-37),
+    "sinh": (tf.sinh, np.sinh, WIDE, 0),
+    "asinh": (tf.asinh, np.arcsinh, WIDE**15 + WIDE, 0),
+    "erfc": (tf.math.erfc, scipy.special.erfc, WIDE, 1e-6),
+    "ndtri": (tf.math.ndtri, scipy.special.ndtri, np.linspace(1e-4, 1 - 1e-4, 60), 2e-4),
+    "lgamma": (tf.math.lgamma, scipy.special.gammaln, np.geomspace(1e-3, 1e4, 60), 1e-5),
+}
 
 
-@pytest.mark.parametrize(
-    ("function", "reference", "x", "atol"),
-    [
-        (tf.math.log1p, np.log1p, WIDE[WIDE > -0.9], 0),
-        (tf.math.expm1, np.expm1, WIDE, 0),
-        (tf.nn.softplus, lambda x: np.logaddexp(0, x), 2 * WIDE, 1e-37),
-        (tf.sinh, np.sinh, WIDE, 0),
-        (tf.asinh, np.arcsinh, WIDE**7 + WIDE, 0),
-        (tf.math.erfc, scipy.special.erfc, WIDE, 1e-6),
-        (tf.math.ndtri, scipy.special.ndtri, LEVELS, 2e-4),
-        (tf.math.lgamma, scipy.special.gammaln, POSITIVE, 1e-5),
-    ],
-    ids=lambda each: getattr(each, "__name__", ""),
-)
-def test_a_replaced_function_against_scipy(function, reference, x, atol):
-    x = x.astype("float32").astype(float)
-    np.testing.assert_allclose(lowered(function, x)[0], reference(x), 1e-5, atol)
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_replaced_functions_in_each_runtime_against_scipy(format):
+    """For some of these inputs, the branch that a replacement does not take is NaN or infinite."""
+    x = {name: each[2].astype("float32") for name, each in FUNCTIONS.items()}
+    specs = [{name: tf.TensorSpec([None]) for name in x}]
+    to = require(format)
+    content = convert(lambda x: {f"of_{n}": FUNCTIONS[n][0](x[n]) for n in x}, specs, x, to)
+    got = to.load(content)(x)
+    for name, (_, reference, _, atol) in FUNCTIONS.items():
+        wanted = reference(x[name].astype(float))
+        np.testing.assert_allclose(got[f"of_{name}"], wanted, 1e-5, atol, err_msg=name)
 
 
 def test_the_replaced_tails_of_beta_and_gamma_against_scipy():

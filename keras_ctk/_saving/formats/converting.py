@@ -57,8 +57,9 @@ def convert(serve: Callable[..., dict[str, Tensor]], specs: Nest, probe: Nest, t
         if wrong := [name for name in wanted if not _agrees(name, wanted, got[name])]:
             raise ValueError(
                 f"Nothing was written. In {to.title}, {wrong[0]!r} differs from its value in "
-                "Python. That happens where float32 is too coarse, as for targets that are far "
-                'larger than their noise. Standardise them, or use `format="tf_saved_model"`.'
+                "Python. Either its converter has a fault, or float32 is too coarse, as it is for "
+                "targets that are far larger than their noise. Standardise those, or use "
+                '`format="tf_saved_model"`.'
             )
     return content
 

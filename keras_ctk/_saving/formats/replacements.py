@@ -76,6 +76,13 @@ def _igamma(a: Tensor, x: Tensor, upper: bool = False) -> Tensor:
     return _with_domain((a > 0) & (x >= 0), found)
 
 
+def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The older form of `tf.where`, in which a vector of conditions is along the first axis."""
+    for _ in range(x.shape.rank - condition.shape.rank):
+        condition = tf.expand_dims(condition, -1)
+    return tf.where(condition, x, y)
+
+
 def _identity_like(tensor: Tensor) -> Tensor:
     if tensor.shape[-1] is None:
         raise NotImplementedError
@@ -160,6 +167,8 @@ REPLACEMENTS: dict[str, Callable[..., Tensor]] = {
     "Igammac": lambda a, x: _igamma(a, x, upper=True),
     "IsFinite": lambda x: tf.abs(x) < math.inf,
     "IsInf": lambda x: tf.abs(x) >= math.inf,
+    "Select": _select,
+    "DivNoNan": lambda x, y: tf.where(tf.equal(y, 0), 0.0, x / y),
     "MulNoNan": lambda x, y: tf.where(tf.equal(y, 0), 0.0, x * y),
     "Xlogy": lambda x, y: tf.where(tf.equal(x, 0), 0.0, x * tf.math.log(y)),
     "Xlog1py": lambda x, y: tf.where(tf.equal(x, 0), 0.0, x * tf.math.log1p(y)),

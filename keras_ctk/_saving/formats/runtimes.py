@@ -58,7 +58,12 @@ def _load_litert(content: bytes) -> Runner:
 def _to_onnx(function: Any) -> bytes:
     import tf2onnx
 
-    model, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=_OPSET)
+    def as_where(graph: Any, node: Any, name: str, arguments: Any) -> None:
+        """tf2onnx's own form multiplies both branches by 0 or 1, which lets a NaN through."""
+        node.type = "Where"
+
+    options = {"opset": _OPSET, "custom_op_handlers": {"SelectV2": (as_where, [])}}
+    model, _ = tf2onnx.convert.from_function(function, function.input_signature, **options)
     return bytes(model.SerializeToString())
 
 
