@@ -77,7 +77,9 @@ nav:
       - sharpness.md
       - continual.md
   - Run and serve it:
+      - tutorials/on_a_phone.md
       - tutorials/pretrained_backbone.md
+      - serving.md
       - saving.md
       - supported.md
       - devices.md

@@ -51,7 +51,7 @@ def run(monkeypatch, tmp_path, capsys):
 
 
 def test_every_script_has_a_test_and_every_tutorial_a_script():
-    helpers = {"command_line", "image_sets", "resnet18"}
+    helpers = {"command_line", "image_sets", "phone", "resnet18"}
     scripts = {path.stem for path in EXAMPLES.glob("*.py")} - helpers
     # `test_distributed.py` runs that one.
     assert {name for name in scripts if f"test_{name}" not in globals()} == {"multi_worker"}
@@ -135,6 +135,14 @@ def test_automate(run, local_set):
     found, _ = run("automate", *local_set)
     assert found["wrong"][found["automatic"]].mean() < found["risk"]
     np.testing.assert_array_equal(found["answers"]["accept"], found["automatic"][:256])
+
+
+def test_on_a_phone(run, local_set):
+    found, printed = run("on_a_phone", *local_set)
+    sets = found["fast"].predict_set(found["x_new"], 0.95)
+    right = sets[np.arange(len(sets)), found["y_new"]].mean()
+    assert f"{sets.sum(1).mean():.2f} classes in a set, right in {right:.1%}" in printed
+    assert right > 0.9
 
 
 def test_drift(run, local_set):

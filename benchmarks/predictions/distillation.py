@@ -7,11 +7,13 @@ cold. Parts that are not asked for keep their last results.
 
 import itertools
 import json
+import tempfile
 import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
 
+import keras
 import numpy as np
 import scipy.optimize
 import scipy.special
@@ -50,12 +52,11 @@ def rank_correlation(bayes, models, x):
         root = root - posterior.likelihoods[0].classifies * root.mean(2, keepdims=True)
         return np.sum(root**2, (2, 3)).ravel()
 
-    draws = itertools.islice(posterior.covariance.redrawn(32, np.random.default_rng(1)), 4)
-    wanted = sum(variance(replace(posterior, covariance=each)) for each in draws)
-    return {
-        name: scipy.stats.spearmanr(wanted, variance(each._fitted().predictor)).statistic
-        for name, each in models.items()
-    }
+    draws = itertools.islice(posterior.covariance.redrawn(32, np.random.default_rng(1)), 8)
+    sets = [variance(replace(posterior, covariance=each)) for each in draws]
+    found = {name: variance(each._fitted().predictor) for name, each in models.items()}
+    found["128 other samples"] = sum(sets[4:])
+    return {name: scipy.stats.spearmanr(sum(sets[:4]), v).statistic for name, v in found.items()}
 
 
 def temperature(work):
@@ -114,6 +115,11 @@ def measure(args, name, path):
     served = {"distilled": fast, "last layer": last}
     for model in served.values():
         model.conformalize(x[-256:], y[-256:], verbose=0)
+    with tempfile.TemporaryDirectory() as folder:
+        network = keras.models.clone_model(work.model)  # It has no optimizer.
+        for label, model in (models | {"network": network}).items():
+            model.save(file := Path(folder) / "model.keras")
+            found.setdefault("keras_bytes", {})[label] = file.stat().st_size
     return found | {"serving": _latency.measure(work.model, served, x[:256], coverage=0.9)}
 
 

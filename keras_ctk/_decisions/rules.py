@@ -138,7 +138,8 @@ class Decisions:
         if self.guarantee_ended:
             raise RuntimeError(
                 "The guarantee has ended: the conformal scores belonged to the posterior before "
-                "the last `fit`, `update` or `load_weights`, or to a member of this mixture. Call "
+                "the last `fit`, `update` or `load_weights`, to a member of this mixture, or to "
+                "the posterior that this model was distilled from. Call "
                 "`conformalize(x, y)` on held-out examples, or `conformalize(None)` to go on "
                 "without a guarantee."
             )

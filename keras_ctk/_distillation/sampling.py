@@ -33,7 +33,10 @@ from keras_ctk._prediction.summaries import Summary
 MIN_INPUTS = 20
 _MAX_INPUTS, _MIN_FAR, _MAX_HELD_OUT = 2048, 1536, 128
 _POSITIONS = 32
-_SAMPLES, _GROUPS, _JUDGING_GROUPS = 8, 8, 4
+_SAMPLES, _MOST_GROUPS, _JUDGING_GROUPS = 8, 24, 4
+_MOST_DRAWN_NUMBERS = 2**29
+_FEW_MULTIPLICATIONS = 5e5
+"""A network with fewer can afford twice the inputs."""
 _WIDEST_ROOT = 64
 
 
@@ -88,7 +91,9 @@ def sample_inputs(
     positions = _drawn_positions(signature, signature.probe)
     size = 8 * example_size(signature.probe)
     size += 16 * _SAMPLES * positions * sum(head.width for head in signature.heads)
-    wanted = min(_MAX_INPUTS // min(positions, 8), int(posterior.memory_budget / 8 / size))
+    flow = signature.structure.flow
+    most = _MAX_INPUTS * (1 if flow.loops or flow.multiplications > _FEW_MULTIPLICATIONS else 2)
+    wanted = min(most // min(positions, 8), int(posterior.memory_budget / 8 / size))
     kept = _random_sample(batches, max(wanted, MIN_INPUTS), rng)
     if (count := sum(batch.size for batch in kept)) < MIN_INPUTS:
         raise ValueError(
@@ -135,17 +140,21 @@ def sample_rows(
         *(rows for _ in range(copies) for rows in runner.read(near, 1)),
     ]
     held_out = [*runner.read(held, 0), *runner.read(held, 1)]
-    monitor.begin_phase("Sampling the posterior", _GROUPS)
+    affordable = _MOST_DRAWN_NUMBERS // _SAMPLES // posterior.network.size
+    groups = np.clip(
+        affordable * bool(posterior.covariance.num_samples), _JUDGING_GROUPS, _MOST_GROUPS
+    )
+    monitor.begin_phase("Sampling the posterior", groups)
     # The groups take the inputs in turn. Joining them first makes few and full batches.
     training = list(rebatch(sorted(training, key=lambda batch: batch.layout), 2**31))
     learnt: list[list[Batch]] = []
     judged = []
     for group, covariance in zip(
-        range(_GROUPS), posterior.covariance.redrawn(_SAMPLES, rng), strict=False
+        range(groups), posterior.covariance.redrawn(_SAMPLES, rng), strict=False
     ):
         teacher = Ensemble(replace(posterior, covariance=covariance))
         learnt += runner.with_targets(
-            teacher, (b.take(slice(group, None, _GROUPS)) for b in training)
+            teacher, (b.take(slice(group, None, groups)) for b in training)
         )
         if group < (_JUDGING_GROUPS if covariance.num_samples else 1):
             judged.append(list(runner.with_targets(teacher, held_out)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -151,6 +152,14 @@ class HidingLayer(keras.Layer):
 def op_definition(kind: str) -> Any:
     """Returns the `OpDef` of a type of operation, with its inputs, outputs and attributes."""
     return op_def_registry.get(kind)
+
+
+def format_that_keras_exports() -> str | None:
+    """Returns "litert" or "onnx" if this thread is inside Keras's own export to that format."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    return next(
+        (each for each in ("litert", "onnx") if f"keras.src.export.{each}" in modules), None
+    )
 
 
 def mask_of(tensor: Tensor) -> Tensor | None:

@@ -28,6 +28,11 @@ class PosteriorLayer(internals.HidingLayer):
         self.supports_jit, self.built = False, True
 
     def call(self, inputs: Nest) -> dict[str, Tensor]:
+        if format := internals.format_that_keras_exports():
+            raise ValueError(
+                f"Keras's own export to {format=} cannot hold the layer {self.name!r}, which comes "
+                "from `as_layer`. Call the `export` of a distilled model, or write a SavedModel."
+            )
         fitted = self.wrapper._fitted()
         fields = self._served.fields(fitted.decisions)
         named = on_any_batch(fields, lambda summary, x: Inputs(fitted, x).results(summary), inputs)

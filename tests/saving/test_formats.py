@@ -201,6 +201,10 @@ def test_what_a_format_cannot_hold_is_refused_by_name_and_the_file_stays(
         whole.export(path, format)
     with pytest.raises(ValueError, match=r"no built-in BesselI0e, which is needed at '.*odd_one"):
         last.export(path, format)
+    inputs = keras.Input((3,))
+    larger = keras.Model(inputs, last.as_layer("posterior")(inputs)["stddev"])
+    with pytest.raises(ValueError, match="cannot hold the layer 'posterior'"):
+        larger.export(tmp_path / "model.tflite", format, False, [tf.TensorSpec([None, 3])])
     monkeypatch.setitem(sys.modules, {"litert": "ai_edge_litert", "onnx": "tf2onnx"}[format], None)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{format}\]"'):
         last.export(path, format)
