@@ -42,7 +42,7 @@ class Distilled(StoredWrapper):
 
     _kind = "Distilled"
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         raise TypeError(
             "To make a `Distilled`, call `distill(x)` on a fitted `ConnectivityLaplace`."
         )

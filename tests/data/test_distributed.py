@@ -120,6 +120,7 @@ def test_a_wrapper_built_in_the_scope_shares_the_work_for_a_model_from_outside(s
         assert bayes.evaluate(case.x, case.y, 16, verbose=0)[1] == pytest.approx(accuracy)
 
 
+@pytest.mark.exhaustive
 def test_the_bound(shares):
     _, model, case = mirrored()
     options = {"prior_scale": 0.1, "batch_size": 16, "verbose": 0}

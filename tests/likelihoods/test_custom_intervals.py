@@ -43,6 +43,7 @@ def interval(likelihood, prediction):
         ),
     ],
 )
+@pytest.mark.ci_cases("gamma")
 def test_outputs_far_out_in_the_posterior_do_not_collapse_an_interval(make, oracle):
     """The output is 2 ± 0.3, so only far nodes have a negative shape or miss a label."""
     rng = np.random.default_rng(0)

@@ -20,6 +20,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.link)
+@pytest.mark.ci_cases("softplus_stddev")
 def test_against_the_oracle(form):
     model = problems.mlp(3, layers.Dense(4, "tanh"), layers.Dense(4), loss=None)
     zoo.shake(model)

@@ -24,7 +24,7 @@ def by_example(trained):
 
 @pytest.mark.parametrize("estimator", SAMPLED)
 @pytest.mark.parametrize("copies", [1, 100], ids=["every example", "subsampled"])
-@pytest.mark.ci_cases("subsampled-forward", "every example-per_example", "subsampled-per_example")
+@pytest.mark.ci_cases("every example-per_example", "subsampled-per_example")
 def test_unbiased_with_an_honest_error(estimator, copies):
     trained = problems.classifier()
     # Sorted by the answer, which would bias an estimator that reads from the start.

@@ -128,6 +128,7 @@ def test_data_is_never_held_whole(options):
     )  # 305 MiB
     bayes = ctk.ConnectivityLaplace(model, method="rto", noise_scale=9.0, rank=50, num_samples=2)
     problems.fit(bayes, data.take(6))  # Tracing is slow under `tracemalloc`.
+    ctk.connectivity_sharpness(model, data.take(6), rtol=0.05)
     tracemalloc.start()
     try:
         problems.fit(bayes, data, **options)

@@ -105,9 +105,10 @@ def _agrees(name: str, wanted: dict[str, Array], got: Array) -> bool:
     tolerance: Any = _RELATIVE_ERROR * (size if field in ("stddev", "scale") else max(size, 0.01))
     if field in ("mean", "lower", "upper"):
         tolerance = _LOCATION_ERROR * wanted.get(prefix + "scale", wanted[prefix + "stddev"])
+        tolerance = np.where(np.isfinite(tolerance), tolerance, _RELATIVE_ERROR * size)
     elif field == "familiarity":
         tolerance = _P_VALUE_ERROR
-    is_equal = np.isclose(got, value, 0, np.nan_to_num(tolerance, posinf=0), equal_nan=True)
+    is_equal = np.isclose(got, value, 0, tolerance, equal_nan=True)
     is_count = field in ("lower", "upper") and np.all(value % 1 == 0) and np.all(got % 1 == 0)
     if not (value.dtype == bool or field == "familiarity" or is_count):
         return bool(is_equal.all())
