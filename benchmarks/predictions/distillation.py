@@ -116,7 +116,7 @@ def measure(args, name, path):
     for model in served.values():
         model.conformalize(x[-256:], y[-256:], verbose=0)
     with tempfile.TemporaryDirectory() as folder:
-        network = keras.models.clone_model(work.model)  # It has no optimizer.
+        network = keras.Model(work.model.inputs, work.model.outputs)  # It has no optimizer.
         for label, model in (models | {"network": network}).items():
             model.save(file := Path(folder) / "model.keras")
             found.setdefault("keras_bytes", {})[label] = file.stat().st_size

@@ -33,12 +33,18 @@ Rule = Callable[[list[Prediction]], Any]
 
 @dataclass(frozen=True, eq=False)
 class Decisions:
-    """The rules of an ensemble. `scores` is None unless it has been conformalized."""
+    """The rules of an ensemble. `scores` is None unless it has been conformalized.
+
+    Attributes:
+        margin: By how much to make each threshold safer, for a runtime that rounds scores more than
+            Python does. Many examples can tie with a threshold, and must stay on its safe side.
+    """
 
     ensemble: Ensemble[Predictor]
     scores: Scores | None
     known: Familiarity | None = None
     guarantee_ended: bool = False
+    margin: float = 0.0
 
     def regions(self, coverage: float, joint: bool = False, by_class: bool = False) -> Rule:
         """Returns the rule that gives each head its intervals or sets."""
@@ -58,6 +64,9 @@ class Decisions:
             else _checked(scores.positions, coverage)
             for family, head, scores in zip(families, heads, self.scores.heads, strict=True)
         ]
+        # The tails of a count are the least accurate scores in float32.
+        factors = [10 if isinstance(e, Quantities) and e.is_discrete else 1 for e in families]
+        thresholds = [_raised(t, f * self.margin) for t, f in zip(thresholds, factors, strict=True)]
         triples = partial(zip, families, thresholds, strict=True)
         return lambda predictions: [
             each.region(found, limit) for each, limit, found in triples(predictions)
@@ -105,7 +114,9 @@ class Decisions:
                 f"answers prove only a risk of {lowest:.2g}, where {risk:g} was asked for. Raise "
                 "`risk`, give `conformalize` more examples, or improve the model."
             )
-        return lambda predictions: confidence(families, predictions) > threshold
+        return lambda predictions: (
+            confidence(families, predictions) > _raised(threshold, self.margin)
+        )
 
     def familiarity(self) -> Callable[[Results[Uncalibrated]], Tensor]:
         """Returns the rule that gives each example a p-value."""
@@ -167,6 +178,10 @@ def _one_sided_limits(
 
     found = list(map(limit, levels.ravel().tolist()))
     return np.reshape(found, (*levels.shape, *prediction.mean.shape))
+
+
+def _raised(threshold: Any, margin: float) -> Any:
+    return threshold * (1 + margin * np.sign(threshold)) + margin
 
 
 def _count(found: Prediction) -> Tensor:

@@ -30,7 +30,7 @@ class Fidelity(Result):
 
     Each figure has the attributes `near` and `far`. The first is for validation inputs, or else
     for inputs that were held out of `x`. The second is for copies of those that were mixed, had
-    entries swapped or had noise added.
+    entries swapped or had noise added. It is NaN if no such copy differs from a real input.
 
     A variance is that of the outputs at one position, summed over the last axis, before any new
     tuning. If the model has several outputs, each figure is the worst of theirs.
@@ -57,7 +57,10 @@ class Fidelity(Result):
 
     @classmethod
     def _from_dict(cls, figures: dict[str, Any]) -> "Fidelity":
-        return cls(**{name: NearAndFar(**each) for name, each in figures.items()})
+        pairs = {
+            name: np.array([e["near"], e["far"]], float).tolist() for name, e in figures.items()
+        }
+        return cls(**{name: NearAndFar(*pair) for name, pair in pairs.items()})
 
 
 def measure(heads: Sequence[tuple[Array, Array, Array, Array]]) -> Fidelity:
@@ -66,31 +69,23 @@ def measure(heads: Sequence[tuple[Array, Array, Array, Array]]) -> Fidelity:
     Each head gives four numbers for each position: whether it is far, the posterior's variance, the
     distilled variance, and the squared distance between the two means.
     """
-    figures, varies = np.zeros((3, len(heads), 2)), np.zeros(len(heads), bool)
+    figures, varies = np.full((3, len(heads), 2), np.nan), np.zeros(len(heads), bool)
     for n, (is_far, *columns) in enumerate(heads):
-        for side in (0, 1):
-            rows = is_far == side if np.any(is_far == side) else slice(None)
-            wanted, got, error = (each[rows].astype(float) for each in columns)
+        for side in np.unique(is_far).astype(int):
+            wanted, got, error = (each[is_far == side].astype(float) for each in columns)
             wanted, got = wanted + 1e-30, got + 1e-30
             ranks = scipy.stats.rankdata([wanted, got], axis=1)
-            correlation = (
-                np.corrcoef(ranks)[0, 1] if ranks.std(1).all() else 1 - ranks[0].std() / len(got)
-            )
-            figures[:, n, side] = (
-                correlation,
-                np.median(got / wanted),
-                np.median(error / wanted) ** 0.5,
-            )
+            correlation = np.corrcoef(ranks)[0, 1] if ranks.std(1).all() else not ranks[0].std()
+            figures[:, n, side] = correlation, np.median(got / wanted), np.median(error / wanted)
             varies[n] |= not side and np.log(wanted).std() > _LEAST_VARIATION
     correlations, ratios, errors = figures
     worst = ratios[np.abs(np.log(ratios)).argmax(0), [0, 1]]
-    found = Fidelity(
-        *(NearAndFar(*e.tolist()) for e in (correlations.min(0), worst, errors.max(0)))
-    )
+    pairs = correlations.min(0), worst, errors.max(0) ** 0.5
+    found = Fidelity(*(NearAndFar(*each.tolist()) for each in pairs))
     if (
         np.any(correlations[varies, 0] < _LEAST_CORRELATION)
         or np.any(np.abs(np.log(worst)) > np.log(_LARGEST_RATIO))
-        or found.mean_error.near > _LARGEST_MEAN_ERROR
+        or not found.mean_error.near <= _LARGEST_MEAN_ERROR
     ):
         warn(
             "The distilled model follows the posterior poorly. Near the data its variance has a "

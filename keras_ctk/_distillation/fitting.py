@@ -8,8 +8,9 @@ import numpy as np
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, JitCompile
 from keras_ctk._curvature.ggn import Settings
-from keras_ctk._data.batch import Batch
+from keras_ctk._data.batch import Batch, absent
 from keras_ctk._data.examples import Examples
+from keras_ctk._data.fingerprint import hashes
 from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.seen import Seen, example_hashes
 from keras_ctk._distillation import fidelity
@@ -36,6 +37,8 @@ def distil(
 ) -> Distillation:
     teacher, rng = posterior.predictor, seeds.generator(settings.seed, "distillation")
     signature, flow = teacher.signature, teacher.signature.structure.flow
+    if validation is not None and absent(validation.probe.y):
+        raise ValueError("`validation_data` has no labels. Pass `(x_val, y_val)`, or leave it out.")
     labeller = Labeller(signature, teacher.likelihoods)
     tuned_on = posterior.with_validation(
         Seen.of(example_hashes(labeller(b)) for b in validation or ())
@@ -88,6 +91,7 @@ def distil(
     fields |= {"method": "distilled", "tuned": validation is not None or posterior.report.tuned}
     report, kept = report_of(predictor, **fields), (posterior.seen, known, posterior.columns)
     found = Distillation(Ensemble(predictor), report, *kept, tuned_on=tuned_on, fidelity=measured)
+    found = replace(found, unlabelled=Seen.of(hashes(batch.x) for batch in inputs[0] if batch.size))
     return found.following(posterior)
 
 

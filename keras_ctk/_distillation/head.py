@@ -153,19 +153,31 @@ def _log_size(squares: Tensor, weights: Tensor) -> Tensor:
 
 
 def _reader_and_scale(features: Features) -> tuple[Reader, Array]:
-    """A feature that is rarely active would be huge when it is, if its deviation were its scale."""
+    """A feature that is rarely active would be huge when it is, if its deviation were its scale.
+
+    An extreme is one example's value, and must not be readable from the result. So each feature is
+    clipped first.
+    """
     weights = []
-    for squares in features.squares:
-        size = squares.mean((0, 1), dtype=float) + 0.0025 * squares.max((0, 1))
+    for squares in (each[:, 0].astype(float) for each in features.squares):
+        large = _large(squares)
+        size = np.minimum(squares, large).mean(0) + 0.0025 * large
         inverse = np.divide(1 / len(size), size, where=size > 1e-30, out=np.zeros_like(size))
         weights.append(tf.constant(inverse[:, None], tf.float32))
     raw = Reader(weights, 0.0)(features).numpy().astype(float)
-    centre, deviation = raw.mean(0), raw.std(0)
-    varies = deviation > _LEAST_VARIATION * np.abs(raw).max(0) + 1e-30
-    size = deviation + 0.05 * np.abs(raw - centre).max(0)
-    scale = varies / np.where(varies, size, 1)
+    middle = np.median(raw, 0)
+    large = _large(np.abs(raw - middle))
+    cut = raw.clip(middle - large, middle + large)
+    centre, deviation = cut.mean(0), cut.std(0)
+    varies = deviation > _LEAST_VARIATION * np.abs(cut).max(0) + 1e-30
+    scale = varies / np.where(varies, deviation + 0.05 * large, 1)
     scale /= np.sqrt(np.mean((scale * deviation) ** 2)) or 1
     return Reader(weights, tf.constant(centre, tf.float32)), scale.astype(np.float32)
+
+
+def _large(values: Array) -> Array:
+    """Returns the mean of each column's 4th to 13th largest values."""
+    return np.asarray(np.sort(values, 0)[-13:-3].mean(0))
 
 
 def _correlation_root(roots: Array, centred: bool, rng: np.random.Generator) -> Array:

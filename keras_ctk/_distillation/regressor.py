@@ -1,8 +1,8 @@
 """A small network from standardised features to a few numbers, and its training.
 
-It is V·relu6(Wz + c) + b, which is bounded. For a log-variance it adds log(1 + ‖Az + a‖²). So far
-from the data the variance grows as the square of the features, as a linear model's does, whatever
-the training has made of the first part.
+It is V·relu6(Wz + c) + b, which is bounded. For a log-variance it adds log(1 + ‖Az + a‖²). Far from
+the data, the variance therefore grows as the square of the features, as a linear model's does,
+whatever the training has made of the first part.
 """
 
 import math

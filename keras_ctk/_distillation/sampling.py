@@ -13,10 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_ctk._base import arguments
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._data.batch import Batch, Reservoir, example_size, join, rebatch
+from keras_ctk._data.fingerprint import hashes
 from keras_ctk._data.monitor import Monitor
-from keras_ctk._data.run import Feed, each
+from keras_ctk._data.run import SMALL_WORK, Feed, each
 from keras_ctk._distillation.far_inputs import far_inputs
 from keras_ctk._distillation.features import with_features
 from keras_ctk._distillation.head import Targets
@@ -33,11 +35,11 @@ from keras_ctk._prediction.summaries import Summary
 MIN_INPUTS = 20
 _MAX_INPUTS, _MIN_FAR, _MAX_HELD_OUT = 2048, 1536, 128
 _POSITIONS = 32
-_SAMPLES, _MOST_GROUPS, _JUDGING_GROUPS = 8, 24, 4
+_SAMPLES, _MOST_GROUPS, _JUDGING_GROUPS = 8, 32, 4
 _MOST_DRAWN_NUMBERS = 2**29
 _FEW_MULTIPLICATIONS = 5e5
 """A network with fewer can afford twice the inputs."""
-_WIDEST_ROOT = 64
+_WIDEST_ROOT, _USUAL_FEATURES = 64, 1024
 
 
 class Rows(NamedTuple):
@@ -87,21 +89,18 @@ def sample_inputs(
 
     Validation inputs judge it better than training inputs, on which a network is too confident.
     """
-    signature = posterior.signature
-    positions = _drawn_positions(signature, signature.probe)
-    size = 8 * example_size(signature.probe)
-    size += 16 * _SAMPLES * positions * sum(head.width for head in signature.heads)
-    flow = signature.structure.flow
+    signature, flow = posterior.signature, posterior.signature.structure.flow
+    positions = min(_drawn_positions(signature))
     most = _MAX_INPUTS * (1 if flow.loops or flow.multiplications > _FEW_MULTIPLICATIONS else 2)
-    wanted = min(most // min(positions, 8), int(posterior.memory_budget / 8 / size))
-    kept = _random_sample(batches, max(wanted, MIN_INPUTS), rng)
+    wanted = min(most // min(positions, 8), _affordable_inputs(posterior) // 2)
+    kept = _random_sample(batches, wanted, rng)
     if (count := sum(batch.size for batch in kept)) < MIN_INPUTS:
         raise ValueError(
             f"`distill` needs at least {MIN_INPUTS} inputs, and got {count}. Pass the training "
             "inputs, or a few thousand like those to come."
         )
-    judged = int(_MAX_HELD_OUT / positions**0.5)
-    held = _random_sample(validation or (), judged, rng)
+    judged = min(int(_MAX_HELD_OUT / positions**0.5), wanted // 5)
+    held = _without(_random_sample(validation or (), judged, rng), kept)
     if sum(batch.size for batch in held) >= min(MIN_INPUTS, judged):
         return kept, held
     ends = np.cumsum([batch.size for batch in kept])[:-1]
@@ -118,9 +117,26 @@ def _random_sample(batches: Iterable[Batch], count: int, rng: np.random.Generato
     return list(rebatch(sorted(reservoir.batches(), key=lambda batch: batch.layout), count))
 
 
-def _drawn_positions(signature: Signature, x: Nest) -> int:
-    shapes = zip(signature.heads, signature.output_shapes(x), strict=True)
-    return min(_POSITIONS, *(math.prod(shape) // head.width for head, shape in shapes))
+def _without(batches: list[Batch], others: list[Batch]) -> list[Batch]:
+    known = np.concatenate([hashes(batch.x) for batch in others if batch.size])
+    return [batch.take(~np.isin(hashes(batch.x), known)) for batch in batches if batch.size]
+
+
+def _drawn_positions(signature: Signature) -> list[int]:
+    shapes = zip(signature.heads, signature.output_shapes(signature.probe), strict=True)
+    return [min(math.prod(shape) // head.width, _POSITIONS) for head, shape in shapes]
+
+
+def _affordable_inputs(posterior: LinearisedPredictor) -> int:
+    """Returns how many inputs and copies the memory budget has room for, with their rows."""
+    signature, size = posterior.signature, 16 * example_size(posterior.signature.probe)
+    for head, positions in zip(signature.heads, _drawn_positions(signature), strict=True):
+        columns = _SAMPLES if posterior.covariance.num_samples else max(head.width, _WIDEST_ROOT)
+        size += 16 * positions * (head.width * (columns + 4) + _USUAL_FEATURES)
+    budget = max(posterior.memory_budget, SMALL_WORK)
+    remedy = "Use shorter or smaller inputs, or a method with samples"
+    arguments.within_budget("Distilling", 4 * MIN_INPUTS * size, budget, remedy)
+    return int(budget / 2 / size)
 
 
 def sample_rows(
@@ -133,8 +149,9 @@ def sample_rows(
 ) -> list[Rows]:
     """Runs the network and the posterior on the inputs, and on altered copies of them."""
     runner, signature = _Runner(posterior, batch_size, rng), posterior.signature
-    count = sum(batch.size for batch in near) * _drawn_positions(signature, signature.probe)
-    copies = math.ceil(_MIN_FAR / count)
+    count = sum(batch.size for batch in near)
+    copies = math.ceil(_MIN_FAR / count / min(_drawn_positions(signature)))
+    copies = max(min(copies, _affordable_inputs(posterior) // count - 1), 1)
     training = [
         *runner.read(near, 0),
         *(rows for _ in range(copies) for rows in runner.read(near, 1)),
@@ -190,14 +207,16 @@ class _Runner:
     def read(self, batches: list[Batch], far: int) -> Iterator[Batch]:
         """Yields the inputs, with each head's drawn positions and what the network gives there.
 
-        A model may fail on altered inputs. They are then only swapped, or at last left out.
+        A model may fail on altered inputs. They are then only swapped, or at last left out. So are
+        copies that equal a real input.
         """
         for batch in (b for b in batches if b.size):
             if not far:
                 yield self._read(batch, False)
             for only_swaps in (False, True) if far else ():
+                [copies] = _without([Batch(far_inputs(batch.x, self._rng, only_swaps))], [batch])
                 with contextlib.suppress(ValueError, tf.errors.InvalidArgumentError):
-                    yield self._read(Batch(far_inputs(batch.x, self._rng, only_swaps)), True)
+                    yield from [self._read(copies, True)] if copies.size else []
                     break
 
     def _read(self, batch: Batch, is_far: bool) -> Batch:

@@ -26,6 +26,7 @@ class Fitted:
         scores: The scores of `conformalize`, if it has been called.
         kl: The KL divergence from the prior, if a compiled metric needs it.
         tuned_on: The same record of the validation examples, which `update` may still take in.
+        unlabelled: The record of the inputs that a head was fitted to. Files leave it out.
         guarantee_ended: Whether there were conformal scores that no longer apply, and the user has
             neither renewed the guarantee nor given it up.
     """
@@ -38,6 +39,7 @@ class Fitted:
     scores: Scores | None = None
     kl: Divergence | None = None
     tuned_on: Seen = field(default_factory=Seen, kw_only=True)
+    unlabelled: Seen = field(default_factory=Seen, kw_only=True)
     guarantee_ended: bool = field(default=False, kw_only=True)
 
     def with_aggregate_familiarity(self) -> Self:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -26,6 +26,7 @@ from keras_ctk._saving.formats.runtimes import FORMATS, require
 Run = Callable[[Summary[Any], Nest], Results[Any]]
 """Runs a summary on some inputs."""
 Fields = Callable[[Run, Nest], dict[str, Tensor]]
+_FLOAT32_MARGIN = 2e-5
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ def export(
 ) -> list[str]:
     """Writes a file in this format, and returns the names of its outputs."""
     arguments.one_of("format", format, ("tf_saved_model", *FORMATS))
-    ensemble, fields = decisions.ensemble, served.fields(decisions)
+    margin = _FLOAT32_MARGIN * (format in FORMATS)
+    ensemble, fields = decisions.ensemble, served.fields(replace(decisions, margin=margin))
     ensemble.check_unchanged()
     specs = [_input_specs(ensemble.signature)] if specs is None else specs
     specs = keras.tree.map_structure(_tensor_spec, specs)
@@ -137,7 +139,7 @@ def export(
     names: list[str] = []
 
     def serve(*inputs: Nest) -> dict[str, Tensor]:
-        named = fields(ensemble.in_graph, _as_one(inputs))
+        named = _blank_unless_finite(inputs, fields(ensemble.in_graph, _as_one(inputs)))
         names[:] = sorted(named)
         return named
 
@@ -145,6 +147,25 @@ def export(
     with file_format.replacing(path) as temporary, tf.io.gfile.GFile(temporary, "wb") as file:
         file.write(content)
     return names
+
+
+def _blank_unless_finite(x: Nest, named: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives no answer for an input with NaN, which a runtime's fused kernels can turn into 0."""
+    floats = [leaf for leaf in tf.nest.flatten(x) if leaf.dtype.is_floating]
+    if not floats:
+        return named
+    sums = (tf.reduce_sum(leaf, list(range(1, leaf.shape.rank))) for leaf in floats)
+    is_finite = tf.math.is_finite(functools.reduce(tf.add, sums))
+
+    def blanked(name: str, tensor: Tensor) -> Tensor:
+        counts = tf.reshape(is_finite, [-1, *[1] * (tensor.shape.rank - 1)])
+        if tensor.dtype == tf.bool:
+            return counts & tensor
+        return tf.where(
+            counts, tensor, tf.constant(0 if name == "familiarity" else math.nan, tensor.dtype)
+        )
+
+    return {name: blanked(name, tensor) for name, tensor in named.items()}
 
 
 def _as_one(inputs: tuple[Nest, ...]) -> Nest:

@@ -454,10 +454,10 @@ def _scores(inputs: Inputs, seed: int) -> tuple[Scores, int]:
     several = [len(h.shape) > 1 or h.positions_last for h in fitted.ensemble.signature.heads]
     scores = collect(batches(), several, seed)
     found = np.concatenate(keys)
-    known = Seen.pooled([fitted.seen, fitted.tuned_on])
+    known = Seen.pooled([fitted.seen, fitted.tuned_on, fitted.unlabelled])
     if share := known.share_of(Seen.of(keys), any_labels=True):
         raise ValueError(
-            f"About {share:.0%} of these examples are ones that the posterior was fitted or "
+            f"About {share:.0%} of these inputs are ones that this model was fitted or "
             "tuned on, so their scores are too good. Pass examples that nothing has seen."
         )
     if inputs.steps is not None:

@@ -319,10 +319,10 @@ class Wrapper(StoredWrapper):
 
         Args:
             x: Inputs like those to come, such as the training inputs, in any form that `fit` takes.
-                Labels in a dataset are ignored.
-            validation_data: Held-out data, such as that of `fit`. It tunes the temperature, the
-                spread and the noise again, and renews `familiarity`. Without it those scales stay,
-                and `familiarity` goes on with the network's features alone.
+                Labels in a dataset are ignored. Leave out the inputs that `conformalize` will get.
+            validation_data: Held-out inputs and labels, such as those of `fit`. They tune the
+                temperature, the spread and the noise again, and renew `familiarity`. Without them
+                those scales stay, and `familiarity` goes on with the network's features alone.
             batch_size: The most examples to compute on at once.
             steps: How many batches to read. Data that never ends needs it.
             validation_steps: How many batches of `validation_data` to read once and keep.

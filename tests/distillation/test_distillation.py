@@ -15,6 +15,8 @@ from keras import layers
 
 import keras_ctk as ctk
 from keras_ctk._distillation.far_inputs import far_inputs
+from keras_ctk._distillation.features import Features
+from keras_ctk._distillation.head import _reader_and_scale
 
 pytestmark = pytest.mark.xdist_group("distillation")
 X, Y = problems.regression_data(2300)
@@ -78,7 +80,9 @@ def test_a_head_that_cannot_follow_the_posterior_says_so():
     bayes = ctk.LinearizedLaplace(model, likelihood="gaussian", method="exact", **SCALES)
     problems.fit(bayes, x, model.predict(x, 10_000, 0))
     with pytest.warns(ctk.ReliabilityWarning, match="follows the posterior poorly"):
-        assert bayes.distill(np.arange(400), verbose=0).fidelity.rank_correlation.near < 0.5
+        correlation = bayes.distill(np.arange(400), verbose=0).fidelity.rank_correlation
+    assert correlation.near < 0.5
+    assert np.isnan(correlation.far)  # Swapping an input of one token gives another real input.
 
 
 @pytest.mark.parametrize("method", ["exact", "kronecker", "rto", "low_rank", "diagonal"])
@@ -175,6 +179,10 @@ def test_what_is_refused():
         bayes.distill(X * np.nan)
     with pytest.raises(ValueError, match="`validation_data` is in the posterior"):
         bayes.distill(X, validation_data=(X[TRAIN], Y[TRAIN]))
+    with pytest.raises(ValueError, match="`validation_data` has no labels"):
+        bayes.distill(X, validation_data=X[HELD])
+    with pytest.raises(ValueError, match="fitted or tuned on"):
+        bayes.distill(X[HELD], verbose=0).conformalize(X[HELD], Y[HELD], verbose=0)
     with pytest.raises(ValueError, match="describes each one alone"):
         fast.function_distribution(X[NEW], "joint")
     with pytest.raises(TypeError, match="call `distill"):
@@ -203,3 +211,15 @@ def test_tokens_and_codes_are_only_swapped_and_with_their_mask():
     np.testing.assert_array_equal(far["mask"], far["tokens"] > 0)
     assert 0.1 < np.mean(far["tokens"] != tokens) < 0.5
     assert np.isin(far["real"], X).mean() < 0.5
+    texts = far_inputs(np.array(["a b c d", "e f g h"] * 50, object), rng)
+    assert {len(text.split()) for text in texts} == {4}
+    assert len(set(texts)) > 30
+
+
+def test_one_extreme_input_does_not_show_in_the_scales():
+    scales = []
+    for extreme in (1e3, 1e4):
+        rows = np.r_[X[:500], [[extreme, 0, 0]]].astype("float32")[:, None]
+        reader, scale = _reader_and_scale(Features(rows, [rows**2]))
+        scales.append(np.concatenate([np.ravel(e) for e in tf.nest.flatten((reader, scale))]))
+    np.testing.assert_array_equal(*scales)

@@ -15,7 +15,7 @@ import tensorflow_probability as tfp
 from keras import layers
 
 import keras_ctk as ctk
-from keras_ctk._saving.formats.converting import convert
+from keras_ctk._saving.formats.converting import _agrees, convert
 from keras_ctk._saving.formats.lowering import Lowering
 from keras_ctk._saving.formats.runtimes import require
 
@@ -118,7 +118,11 @@ def check_agreement(model, names, folder, **options):
         wanted["accept"] = model.accept(x, options["risk"])
         assert 0 < wanted["accept"].mean() < 1
     shares = []
-    for rows, got in served(model, folder, {"x": x}, coverage=0.9, familiarity=True, **options):
+    given = {"x": np.r_[x, [[0, np.nan, 0]]].astype("float32")}
+    for rows, got in served(model, folder, given, coverage=0.9, familiarity=True, **options):
+        if rows.stop is None:
+            assert not any(np.nan_to_num(each[-1]).any() for each in got.values())
+            got = {name: each[:-1] for name, each in got.items()}
         assert {each.dtype for each in got.values()} <= {np.dtype("float32"), np.dtype(bool)}
         for name, value in wanted.items():
             np.testing.assert_allclose(got[name], value[rows], 1e-4, 1e-4, err_msg=name)
@@ -209,6 +213,29 @@ def test_what_a_format_cannot_hold_is_refused_by_name_and_the_file_stays(
     with pytest.raises(ImportError, match=rf'pip install "\.\[{format}\]"'):
         last.export(path, format)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize("likelihood", ["categorical", "poisson"])
+@pytest.mark.ci_cases("categorical")
+@pytest.mark.filterwarnings("ignore:.*far less confident")
+def test_examples_that_tie_with_the_threshold_stay_covered(likelihood, tmp_path):
+    model, (_, _, (x, y)) = task((likelihood,))
+    rng = np.random.default_rng(0)
+    x, y = x[rng.integers(3, size=499)], rng.integers(3, size=(499, 1))
+    bayes = ctk.ConnectivityLaplace(
+        model, likelihood=likelihood, subset="last_layer", prior_scale=1.0
+    )
+    problems.fit(bayes, X[TRAIN], task((likelihood,))[1][0][1]).conformalize(x, y, verbose=0)
+    bayes.export(tmp_path / "model", "litert", verbose=False, coverage=0.7)
+    got = require("litert").load((tmp_path / "model").read_bytes())({"x": x})
+    named = {f"{likelihood}_{name}": each for name, each in got.items()}
+    assert _covered(likelihood, named, y[:, 0] if likelihood == "categorical" else y) >= 0.7
+
+
+def test_the_check_notices_sets_that_are_wrong_in_one_class_of_many():
+    sets = np.eye(100, dtype=bool)[:4]
+    assert _agrees("set", {"set": sets}, sets)
+    assert not _agrees("set", {"set": sets}, np.zeros_like(sets))
 
 
 def test_targets_that_float32_cannot_hold_are_refused(tmp_path):

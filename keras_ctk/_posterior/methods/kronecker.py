@@ -145,10 +145,11 @@ class Kronecker(Sampled):
         return solution, operator(lambda values: self.gain * values / variance)
 
     def redrawn(self, count: int, rng: np.random.Generator) -> Iterator[Self]:
-        state = {name: getattr(self, name) for name in ("factors", "gain", "variances")}
-        drawing = count, self.samples.dtype.name, KroneckerSpectrum(self.factors)
+        spectrum, shape = KroneckerSpectrum(self.factors), (count, self.samples.shape[1])
         while True:
-            yield self._drawn(self.prior_scale, *drawing, key=seeds.key(rng), **state)
+            draws = rng.standard_normal(shape, self.samples.dtype.name)
+            spectrum.apply_in_place(draws, lambda v: self.prior_scale / np.sqrt(1 + self.gain * v))
+            yield replace(self, samples=tf.constant(draws))
 
     def linearisation(self, linear: Linearisation) -> Linearisation:
         return _in_coordinates(linear, self.variances)
