@@ -14,7 +14,7 @@ from keras_ctk._network.network import Forward, Network
 _MAX_LAYERS = 6
 _MAX_UNITS = 64
 """An earlier layer's input is read unit by unit if it is a vector of at most this many."""
-_LARGEST_LOGITS = 8
+_LARGEST_LOGITS, _MAX_SWITCHES = 8, 512
 
 
 class Features(NamedTuple):
@@ -22,7 +22,8 @@ class Features(NamedTuple):
 
     Attributes:
         values: (B, T, D): the last hidden features, the inputs of small earlier layers, and a
-            classifier's largest logits in order.
+            classifier's largest logits in order. A regression also gets a 1 for each feature that
+            is exactly zero, since its variance jumps where a ReLU switches.
         squares: For a few earlier layers, the squares of the input's channels as (B, T or 1, C).
             The variance that a layer's weights add grows with them.
     """
@@ -47,6 +48,9 @@ def with_features(
         parts = [last, *(at_every_position(each.at_positions(f), f) for each in small)]
         if likelihood.classifies:
             parts.append(_confidence(f, likelihood.binary, has_positions=len(head.shape) > 1))
+        else:
+            narrow = [part for part in parts if part.shape[-1] <= _MAX_SWITCHES]
+            parts += [tf.cast(tf.equal(part, 0), part.dtype) for part in narrow]
         squares = [each.at_positions(f, square=True) for each in earlier]
         found.append(Features(tf.concat(parts, -1), squares))
     return forward, hidden, found

@@ -16,7 +16,7 @@ from keras_ctk._data.seen import Seen, example_hashes
 from keras_ctk._distillation import fidelity
 from keras_ctk._distillation.head import Head, fit_head
 from keras_ctk._distillation.predictor import Distillation, DistilledPredictor
-from keras_ctk._distillation.sampling import is_centred, sample_inputs, sample_rows
+from keras_ctk._distillation.sampling import sample_inputs, sample_rows
 from keras_ctk._labelling import Labeller
 from keras_ctk._likelihoods.base import Calibration
 from keras_ctk._posterior.fitted import Posterior
@@ -47,7 +47,8 @@ def distil(
     rows = sample_rows(*inputs, teacher, settings.batch_size, rng, monitor)
     heads, likelihoods, outputs = [], [], signature.output_size(signature.probe)
     for likelihood, (training, _) in zip(teacher.likelihoods, rows, strict=True):
-        head = fit_head(*training[:2], is_centred(likelihood), teacher.mean is not None, rng)
+        is_noisy = bool(teacher.covariance.num_samples)
+        head = fit_head(training, likelihood, teacher.mean is not None, is_noisy, rng)
         width = head.correlation_root.shape[1]
         likelihoods.append(likelihood.for_one_pass(outputs, flow.multiplications, width))
         heads.append(head)
@@ -108,8 +109,8 @@ def _tuned(
 ) -> Calibration:
     """A classifier's prior is centred on the posterior's scales.
 
-    A regression keeps them unless the labels reject them. Its posterior was made up to a standard
-    error too wide, for inputs away from the data, so narrowing it takes more evidence than that.
+    A regression keeps them unless the labels reject them. Its spread is never lowered, because
+    labels near the data say nothing about the width that is needed away from it.
     """
     wanted = {"noise": tunes_noise, "spread": tunes_spread, "temperature": True}
     tunable = tuner.likelihood.tuned_parameters(width := rows.y.shape[-1])
@@ -122,10 +123,10 @@ def _tuned(
     fit, unit = tuner.best(rows, start, []), rows.weight.mean()
     for free in ([name for name in names if name == "noise"], names):
         trial = tuner.best(rows, fit.calibration, free)
+        if np.min(trial.calibration.spread / fit.calibration.spread) < 1:
+            continue
         margin = REJECTING * unit * sum(width if tunable[name] else 1 for name in free)
-        if any(
-            np.min(getattr(trial.calibration, n) / getattr(fit.calibration, n)) < 1 for n in free
-        ):
+        if np.min(trial.calibration.noise / fit.calibration.noise) < 1:
             margin += 2 * tuner.standard_error(rows, trial.calibration)
         fit = trial if fit.loss - trial.loss > margin else fit
     return fit.calibration

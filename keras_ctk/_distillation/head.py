@@ -12,14 +12,18 @@ import scipy.linalg
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
-from keras_ctk._data.batch import absent
+from keras_ctk._data.batch import Batch, absent
+from keras_ctk._distillation.distance import Distance, fit_distance
 from keras_ctk._distillation.features import Features
 from keras_ctk._distillation.regressor import Regressor, fit_regressor
+from keras_ctk._likelihoods.base import Likelihood
 from keras_ctk._network.last_hidden import at_every_position
 
 _MAX_ROOT_WIDTH = 32
 _MAX_CORRELATED = 1024
 """More units than this get a random root, which makes them nearly independent."""
+_NEAR_SHARE = 0.4
+"""Of the rows that a regression's head trains on, however many far ones there are."""
 _LEAST_VARIATION = 1e-5
 """Of a feature's size. Less is rounding."""
 
@@ -64,6 +68,7 @@ class Head(NamedTuple):
     Attributes:
         log_variance: Gives each unit's log-variance.
         correlation_root: (K, R), with rows of norm 1.
+        distance: A regression's `log_variance` also reads this, and gives what its slope leaves.
         shift_kernel: (D, K): the linear part of the shift, or `()` if the mean is not shifted.
         shift: Gives the rest of the shift, or `()`.
     """
@@ -71,6 +76,7 @@ class Head(NamedTuple):
     reader: Reader
     log_variance: Regressor
     correlation_root: Tensor
+    distance: Distance | tuple[()] = ()
     shift_kernel: Tensor = ()
     shift: Regressor | tuple[()] = ()
 
@@ -81,7 +87,7 @@ class Head(NamedTuple):
         def like_output(rows: Tensor) -> Tensor:
             return tf.ensure_shape(tf.cast(tf.reshape(rows, shape), f.dtype), f.shape)
 
-        deviation = like_output(tf.exp(self.log_variance(z) * 0.5))
+        deviation = like_output(tf.exp(_log_variance(self.log_variance, self.distance, z) * 0.5))
         if self.shift:
             f += like_output(z @ self.shift_kernel + self.shift(z))
         return f, deviation[..., None] * tf.cast(self.correlation_root, f.dtype)
@@ -91,9 +97,9 @@ class Head(NamedTuple):
         named = {f"channel_weights.{n}": each for n, each in enumerate(weights)}
         named |= {"centre": centre, "correlation_root": self.correlation_root}
         named |= {} if absent(self.shift_kernel) else {"shift_kernel": self.shift_kernel}
-        for part in ("log_variance", "shift"):
-            pairs = zip(Regressor._fields, getattr(self, part), strict=False)
-            named |= {f"{part}.{name}": each for name, each in pairs}
+        for part in ("log_variance", "distance", "shift"):
+            if values := getattr(self, part):
+                named |= {f"{part}.{name}": each for name, each in values._asdict().items()}
         return {name: each.numpy() for name, each in named.items()}
 
     @classmethod
@@ -102,33 +108,80 @@ class Head(NamedTuple):
         layers = range(sum(name.startswith("channel_weights.") for name in named))
         weights = [named[f"channel_weights.{n}"] for n in layers]
 
-        def regressor(part: str) -> Regressor:
-            return Regressor(*(named[f"{part}.{name}"] for name in Regressor._fields))
+        def part(name: str, kind: Any) -> Any:
+            keys = [f"{name}.{field}" for field in kind._fields]
+            return kind(*(named[key] for key in keys)) if keys[0] in named else ()
 
-        reader = Reader(weights, named["centre"])
-        shift = (named["shift_kernel"], regressor("shift")) if "shift_kernel" in named else ((), ())
-        return cls(reader, regressor("log_variance"), named["correlation_root"], *shift)
+        return cls(
+            Reader(weights, named["centre"]),
+            part("log_variance", Regressor),
+            named["correlation_root"],
+            part("distance", Distance),
+            named.get("shift_kernel", ()),
+            part("shift", Regressor),
+        )
 
 
 def fit_head(
-    features: Features, targets: Targets, centred: bool, shifted: bool, rng: np.random.Generator
+    rows: Batch, likelihood: Likelihood, is_shifted: bool, is_noisy: bool, rng: np.random.Generator
 ) -> Head:
-    """Fits a head to n rows, whose features are (n, 1, D). `centred` roots sum to 0 over K."""
+    """Fits a head to the training rows of `sample_rows`. `is_noisy` targets come from samples."""
+    features, targets, is_far = rows.x, rows.y, rows.extra[1]
     reader, scale = _reader_and_scale(features)
     scaling = tf.constant(np.diag(scale))
     z, variance = reader(features).numpy() * scale, targets.variance.astype(float)
-    variance += 1e-6 * np.median(variance, 0) + 1e-12 * variance.mean(0) + 1e-36
+    # A regression's far rows can be larger by so much that they must set no scale.
+    usual = np.full(len(z), True) if likelihood.classifies else ~is_far
+    variance += 1e-6 * np.median(variance[usual], 0) + 1e-12 * variance[usual].mean(0) + 1e-36
     shift: tuple[Tensor, Any] = (), ()
-    if shifted:  # What the head misses of the mean is uncertainty too.
+    if is_shifted:  # What the head misses of the mean is uncertainty too.
         kernel, rest = _fit_shift(z, targets.shift, variance, rng)
         variance += (z @ kernel + rest(z).numpy() - targets.shift) ** 2
         shift = scaling @ kernel, rest.after(scaling)
-    regressor = fit_regressor(z, np.log(variance), rng, is_log_variance=True)
+    logs = np.log(variance)
+    distance: Distance | tuple[()] = ()
+    if likelihood.classifies:
+        regressor = fit_regressor(z, logs, rng, is_log_variance=True, is_noisy=True)
+    else:
+        distance = fit_distance(z, is_far, logs)
+        regressor = _fit_beside_distance(distance, z, logs, is_far, is_noisy, rng)
     # The logarithm of a variance from a few samples is too low in the mean, and this undoes that.
-    ratios = np.exp((np.log(variance) - regressor(z).numpy()).clip(max=3))
+    ratios = np.exp((logs - _log_variance(regressor, distance, z).numpy())[usual].clip(max=3))
     regressor = regressor._replace(bias=regressor.bias + np.log(ratios.mean(0)))
-    root = _correlation_root(targets.root / np.exp(regressor(z)[..., None] / 2), centred, rng)
-    return Head(reader, regressor.after(scaling), tf.constant(root, tf.float32), *shift)
+    deviations = np.exp(_log_variance(regressor, distance, z)[..., None] / 2)
+    root = _correlation_root(targets.root / deviations, is_centred(likelihood), rng)
+    if distance:
+        distance = distance._replace(kernel=scaling @ distance.kernel)
+        scaling = tf.constant(np.diag(np.r_[scale, np.ones(len(distance.centre), np.float32)]))
+    return Head(reader, regressor.after(scaling), tf.constant(root, tf.float32), distance, *shift)
+
+
+def is_centred(likelihood: Likelihood) -> bool:
+    """Whether a shift of all the units means nothing, so that it is left out of the variance."""
+    return likelihood.classifies and not likelihood.binary
+
+
+def _log_variance(regressor: Regressor, distance: Distance | tuple[()], z: Tensor) -> Tensor:
+    if not distance:
+        return regressor(z)
+    distances = distance(z)
+    return regressor(tf.concat([z, distances], 1)) + distance.slope * distances[:, :1]
+
+
+def _fit_beside_distance(
+    distance: Distance,
+    z: Array,
+    logs: Array,
+    is_far: Array,
+    is_noisy: bool,
+    rng: np.random.Generator,
+) -> Regressor:
+    """Fits what the distance's slope leaves of the log-variances."""
+    distances = distance(z).numpy()
+    shares = np.where(is_far, (1 - _NEAR_SHARE) * np.mean(~is_far), _NEAR_SHARE * is_far.mean())
+    rest = logs - float(distance.slope) * distances[:, :1]
+    chances = shares / shares.sum() if is_far.any() else None
+    return fit_regressor(np.c_[z, distances], rest, rng, True, is_noisy, chances)
 
 
 def _fit_shift(

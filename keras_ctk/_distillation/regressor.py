@@ -48,16 +48,21 @@ class Regressor(NamedTuple):
 
 
 def fit_regressor(
-    z: Array, targets: Array, rng: np.random.Generator, is_log_variance: bool
+    z: Array,
+    targets: Array,
+    rng: np.random.Generator,
+    is_log_variance: bool,
+    is_noisy: bool = False,
+    shares: Array | None = None,
 ) -> Regressor:
-    """Minimises the Huber loss on rows of features (n, D) and targets (n, K)."""
+    """Minimises the Huber loss on features (n, D) and targets (n, K), with these shares of rows."""
     # Features are strongly correlated, and Adam converges sooner if that is partly undone.
     values, vectors = np.linalg.eigh(z.T.astype(float) @ z / len(z))
     whitening = ((vectors / (values.clip(0) + 0.1) ** 0.25) @ vectors.T).astype(np.float32)
     (count, width), outputs = z.shape, targets.shape[1]
     own_outputs = 1 if is_log_variance and outputs > _MAX_OWN_OUTPUTS else outputs
     # A variance from a few samples is noisy, and needs a smaller and more regularised network.
-    units, decay = (32, 1.0) if is_log_variance else (96, 0.1)
+    units, decay = (32, 1.0) if is_noisy else (96, 0.1)
     quadratic, size = _QUADRATIC_UNITS * is_log_variance, 0.5 / math.sqrt(width)
     start = Regressor(
         rng.normal(0, size, (width, units)),
@@ -67,7 +72,7 @@ def fit_regressor(
         rng.normal(0, size, (width, quadratic)),
         rng.normal(0, 0.1, quadratic),
     )
-    rows = rng.integers(count, size=(_STEPS, _BATCH_SIZE))
+    rows = rng.choice(count, (_STEPS, _BATCH_SIZE), p=shares)
     given = (z @ whitening, targets, start, decay)
     tensors = tf.nest.map_structure(lambda each: tf.constant(each, tf.float32), given)
     return _TRAIN(*tensors, tf.constant(rows)).after(tf.constant(whitening))

@@ -21,7 +21,7 @@ from keras_ctk._data.monitor import Monitor
 from keras_ctk._data.run import SMALL_WORK, Feed, each
 from keras_ctk._distillation.far_inputs import far_inputs
 from keras_ctk._distillation.features import with_features
-from keras_ctk._distillation.head import Targets
+from keras_ctk._distillation.head import Targets, is_centred
 from keras_ctk._jacobian.steps import plain_step
 from keras_ctk._likelihoods.base import Calibration, Likelihood
 from keras_ctk._likelihoods.classes import narrow_root
@@ -34,6 +34,8 @@ from keras_ctk._prediction.summaries import Summary
 
 MIN_INPUTS = 20
 _MAX_INPUTS, _MIN_FAR, _MAX_HELD_OUT = 2048, 1536, 128
+_MIN_FAR_IF_EXACT = 8192
+"""For a regression, whose exact variances are cheap and change fast away from the data."""
 _POSITIONS = 32
 _SAMPLES, _MOST_GROUPS, _JUDGING_GROUPS = 8, 32, 4
 _MOST_DRAWN_NUMBERS = 2**29
@@ -45,10 +47,11 @@ _WIDEST_ROOT, _USUAL_FEATURES = 64, 1024
 class Rows(NamedTuple):
     """One head's rows. In each batch, `x` is `Features` and `y` is `Targets`.
 
+    `extra` holds the network's output, and whether the input is an altered copy.
+
     Attributes:
         training: The rows to fit the head to.
-        held_out: Those of other inputs, with the network's output and whether the input is far in
-            `extra`. Their roots have the samples of several groups.
+        held_out: Those of other inputs. Their roots have the samples of several groups.
     """
 
     training: Batch
@@ -72,11 +75,6 @@ class _Untuned(Summary[_Gaussian]):
             root -= tf.reduce_mean(root, -2, keepdims=True)
         root = narrow_root(root) if root.shape[-1] > _WIDEST_ROOT else root
         return _Gaussian(moments.mean, tf.cast(root, tf.float32))
-
-
-def is_centred(likelihood: Likelihood) -> bool:
-    """Whether a shift of all the units means nothing, so that it is left out of the variance."""
-    return likelihood.classifies and not likelihood.binary
 
 
 def sample_inputs(
@@ -150,7 +148,9 @@ def sample_rows(
     """Runs the network and the posterior on the inputs, and on altered copies of them."""
     runner, signature = _Runner(posterior, batch_size, rng), posterior.signature
     count = sum(batch.size for batch in near)
-    copies = math.ceil(_MIN_FAR / count / min(_drawn_positions(signature)))
+    regresses = not all(likelihood.classifies for likelihood in posterior.likelihoods)
+    wanted = _MIN_FAR_IF_EXACT if regresses and not posterior.covariance.num_samples else _MIN_FAR
+    copies = math.ceil(wanted / count / min(_drawn_positions(signature)))
     copies = max(min(copies, _affordable_inputs(posterior) // count - 1), 1)
     training = [
         *runner.read(near, 0),
