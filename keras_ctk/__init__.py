@@ -24,6 +24,7 @@ from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._posterior.plan import Plan
 from keras_ctk._posterior.report import Report
 from keras_ctk._sharpness.connectivity import Sharpness, connectivity_sharpness
+from keras_ctk._training.sharpness_aware import SharpnessAware
 from keras_ctk._wrappers.distilled import Distilled
 from keras_ctk._wrappers.laplace import ConnectivityLaplace, LinearizedLaplace
 from keras_ctk._wrappers.mixture import Mixture
@@ -46,6 +47,7 @@ __all__ = [
     "ReliabilityWarning",
     "Report",
     "Sharpness",
+    "SharpnessAware",
     "Spectrum",
     "Uncertainty",
     "bounds",

@@ -32,7 +32,9 @@ from keras_ctk._data.batch import Batch
 from keras_ctk._prediction.ensemble import Ensemble
 from keras_ctk._prediction.summaries import KeepMoments
 
-EPOCHS, SPLITS, RANKED, FAMILIAR, FOREIGN = 10, 3, 256, 400, 150
+EPOCHS, RANKED, FAMILIAR, FOREIGN = 10, 256, 400, 150
+# The head was designed on the first three splits, so these are the next five, where a set has them.
+SPLITS = (3, 8)
 
 
 def train(args, name, path):
@@ -124,11 +126,11 @@ def measure(args, name, path):
 
 
 def uci(args):
-    """The first splits of each kind, with the exact posterior. Intervals have no guarantee."""
+    """With the exact posterior. The intervals have no guarantee."""
     warnings.simplefilter("ignore", ctk.ReliabilityWarning)
     for name, kind in itertools.product(SETS, ("standard", "gap")):
-        chosen, rows = list(itertools.islice(splits(args.uci, name, kind), SPLITS)), {}
-        path = images.work("distillation") / f"{name}_{kind}.npz"
+        chosen, rows = list(itertools.islice(splits(args.uci, name, kind), *SPLITS)), {}
+        path = images.work("distillation") / f"{name}_{kind}_{len(chosen)}.npz"
         for split, model in with_networks(chosen, 100 if name == "protein" else 50, path):
             options = {"likelihood": "gaussian", "method": "exact", "jit_compile": False}
             models = {"posterior": ctk.ConnectivityLaplace(model, **options)}

@@ -8,27 +8,25 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._base.warnings import warn
-from keras_ctk._continual.lora import UnmergedLora
 from keras_ctk._continual.memory import Memory
 from keras_ctk._curvature.fisher import fisher_with_context
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._network import copying
 from keras_ctk._network.call import in_inference
-from keras_ctk._network.suitability import check_model
 from keras_ctk._saving import file_format
 from keras_ctk._saving.file_format import serializable
-from keras_ctk._saving.safe_saving import SafeSaving
-from keras_ctk._saving.stored_loss import restore_loss, stored_loss
+from keras_ctk._training.wrapper import TrainingWrapper
 
 
 @serializable
-class EWC(SafeSaving):
+class EWC(TrainingWrapper):
     """Trains a model on a new task without forgetting the earlier ones.
 
     This is Elastic Weight Consolidation (Kirkpatrick et al., 2017), by default in its online form
     (Schwarz et al., 2018). Once `consolidate` has ended a task, the training loss gets the penalty
     (strength/2)·Σ Fᵢ(θᵢ − θ*ᵢ)², where F is the Fisher diagonal and θ* are the weights at that
-    time. `fit` trains `model` itself, and logs `"ewc_penalty"`.
+    time. `fit` trains `model` itself, and logs `"ewc_penalty"`. Its `"loss"` includes that
+    penalty, and its `"val_loss"` does not.
 
     Args:
         model: A built Keras model.
@@ -61,6 +59,10 @@ class EWC(SafeSaving):
         (0.5, 0.25)
     """
 
+    _instead_of_own_step = (
+        "Add `ewc.penalty()` to the loss there, and compile and fit the model itself."
+    )
+
     def __init__(
         self,
         model: keras.Model,
@@ -71,7 +73,6 @@ class EWC(SafeSaving):
         freeze_statistics: bool = True,
         name: str | None = None,
     ) -> None:
-        check_model(model)
         if decay is not None and not (isinstance(decay, int | float) and 0 <= decay <= 1):
             raise ValueError(f"`decay` must be None or a number from 0 to 1; got {decay!r}.")
         settings = {
@@ -82,13 +83,8 @@ class EWC(SafeSaving):
                 "freeze_statistics", freeze_statistics, (True, False)
             ),
         }
-        super().__init__(name=name, autocast=False)
-        self.model, self._settings = model, settings
+        super().__init__(model, settings, name)
         self._memory = Memory(model, damping is not None)
-        # Keras's saver visits attributes in alphabetical order, so this is loaded after `model`.
-        # It is set in this way so that it does not become a sublayer.
-        object.__setattr__(self, "unmerged_lora", UnmergedLora(model))
-        self._name_outputs()
         self.built = True
 
     @property
@@ -210,39 +206,8 @@ class EWC(SafeSaving):
             return self.model(inputs, training=training)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Configures training, as `keras.Model.compile` does.
-
-        Args:
-            *args: The arguments of `keras.Model.compile`.
-            **kwargs: Its keyword arguments.
-
-        Raises:
-            ValueError: If the model has its own `train_step` or `compute_loss`. Add `penalty()`
-                to the loss there instead.
-        """
-        if self._trains_itself():
-            raise ValueError(
-                "The model has its own `train_step` or `compute_loss`, which a wrapper would skip. "
-                "Add `ewc.penalty()` to the loss there, and compile and fit the model itself."
-            )
         self._follow_model()
         super().compile(*args, **kwargs)
-
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """Trains the model on the compiled loss plus the penalty.
-
-        Args:
-            *args: The arguments of `keras.Model.fit`.
-            **kwargs: Its keyword arguments.
-
-        Returns:
-            The `History`. Its `"loss"` includes `"ewc_penalty"`, and its `"val_loss"` does not.
-        """
-        try:
-            return super().fit(*args, **kwargs)
-        finally:
-            # Keras would start every later task at the epoch where `BackupAndRestore` resumed.
-            self._initial_epoch = None
 
     def compute_loss(
         self,
@@ -260,34 +225,6 @@ class EWC(SafeSaving):
 
     def train_step(self, data: Nest) -> dict[str, Tensor]:
         return {**super().train_step(data), "ewc_penalty": self.penalty()}
-
-    def get_config(self) -> dict[str, Any]:
-        model = {"model": copying.config_of(self.model), "loss": stored_loss(self.model)}
-        return {**file_format.STAMP, **model, "name": self.name, **self._settings}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "EWC":
-        config = file_format.unstamped(config)
-        model = copying.from_config(config.pop("model"))
-        restore_loss(model, config.pop("loss"))
-        return cls(model, **config)
-
-    def export(self, *args: Any, **kwargs: Any) -> None:
-        """Exports the model itself, without the penalty.
-
-        Args:
-            *args: The arguments of `keras.Model.export`.
-            **kwargs: Its keyword arguments.
-        """
-        self.model.export(*args, **kwargs)
-
-    def get_build_config(self) -> None:
-        """There is nothing to build."""
-
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.optimizer is not None:
-            self.optimizer.build(self.trainable_variables)
 
     def save_own_variables(self, store: Any) -> None:
         self._follow_model()
@@ -340,22 +277,11 @@ class EWC(SafeSaving):
             self._settings["decay"] = decay
             raise
 
-    def _while_saving(self) -> Any:
-        return copying.without_optimizers(self.model)
-
-    def _trains_itself(self) -> bool:
-        names = ("train_step", "compute_loss")
-        return any(getattr(type(self.model), n) is not getattr(keras.Model, n) for n in names)
-
     def _follow_model(self) -> None:
         """Updates the memory if a `Sequential` model's head has been replaced in place."""
         if not set(self._memory.entries) <= set(map(id, self.model.weights)):
             self._memory = self._memory.moved_to(self.model)
             self._name_outputs()
-
-    def _name_outputs(self) -> None:
-        if hasattr(self.model, "output_names"):
-            self.output_names = list(self.model.output_names)
 
     def _retrace(self) -> None:
         """Discards the traced training steps. A callback may do that in the middle of `fit`."""

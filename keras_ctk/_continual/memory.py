@@ -9,10 +9,10 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
-from keras_ctk._continual.lora import lora_layers
 from keras_ctk._curvature.ewc_penalty import Anchor
 from keras_ctk._network import copying
 from keras_ctk._network.call import normalisers
+from keras_ctk._training.lora import lora_layers
 
 
 @dataclass

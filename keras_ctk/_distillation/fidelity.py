@@ -37,7 +37,8 @@ class Fidelity(Result):
 
     Attributes:
         rank_correlation: Spearman's correlation between the two variances. It is 1 if both order
-            the inputs alike. The noise of the posterior's own samples lowers it a little.
+            the inputs alike. The noise of the posterior's own samples lowers it, and does so
+            greatly if the variance is nearly the same for all inputs.
         variance_ratio: The median of the distilled variance over the posterior's.
         mean_error: The median distance between the two means, in the posterior's standard
             deviations. It is 0 unless `shift_mean` or `update` has moved the posterior's mean.

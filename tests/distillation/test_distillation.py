@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_ctk as ctk
+from keras_ctk._distillation import fidelity
 from keras_ctk._distillation.far_inputs import far_inputs
 from keras_ctk._distillation.features import Features
 from keras_ctk._distillation.head import _reader_and_scale
@@ -103,14 +104,38 @@ def test_a_shifted_mean_is_followed_and_what_is_left_is_reported():
     """The update moves the mean by tens of standard deviations."""
     bayes = posterior()
     bayes.update(X[HELD], Y[HELD] + 0.5 * X[HELD, 2] ** 2, verbose=0)
-    with pytest.warns(ctk.ReliabilityWarning, match="standard deviations off"):
-        fast = bayes.distill(X[TRAIN], verbose=0)
+    fast = bayes.distill(X[TRAIN], verbose=0)
     wanted, plain = bayes.predict(X[NEW], verbose=0), network()(X[NEW]).numpy()
     errors = np.abs(fast.predict(X[NEW], verbose=0) - wanted)
     assert errors.mean() < 0.25 * np.abs(plain - wanted).mean()
     assert 0.5 < np.mean(errors**2 / problems.variance(fast, X[NEW])) < 2
     in_deviations = np.median(errors / np.sqrt(problems.variance(bayes, X[NEW])))
     assert fast.fidelity.mean_error.near == pytest.approx(in_deviations, rel=0.5)
+
+
+def test_a_mean_that_is_far_off_is_a_warning():
+    variance = np.arange(1.0, 9.0)
+    with pytest.warns(ctk.ReliabilityWarning, match="3 standard deviations off"):
+        fidelity.measure([(np.arange(8) % 2, variance, variance, 9 * variance)])
+
+
+def test_it_stays_wide_between_the_settings_of_a_machine_with_little_noise():
+    """The inputs are functions of a few settings, so the variance leaps by orders between them."""
+    rng = np.random.default_rng(0)
+
+    def readings(settings, count):
+        setting, wear = rng.choice(settings, count), rng.uniform(-1, 1, count)
+        x = np.c_[setting, setting**2 + 0.1 * wear, np.sin(3 * setting)].astype("float32")
+        return x, network().predict(x, count, 0) + 1e-3 * rng.normal(size=(count, 1))
+
+    (x, y), validation = (readings([-2, -1.5, -1, 1, 1.5, 2], count) for count in (600, 100))
+    bayes = ctk.ConnectivityLaplace(network(), method="exact", **SCALES | {"noise_scale": 1e-3})
+    fast = problems.fit(bayes, x, y).distill(x, validation_data=validation, verbose=0)
+    near, gap = validation[0], readings([-0.5, 0, 0.5], 100)[0]
+    wanted, found = ([problems.variance(m, each) for each in (near, gap)] for m in (bayes, fast))
+    assert np.median(wanted[1]) > 100 * np.median(wanted[0])
+    assert 0.5 < np.median(found[0] / wanted[0]) < 2
+    assert np.median(found[1] / wanted[1]) > 0.25
 
 
 def test_a_classifier_keeps_its_probabilities_and_is_tuned_again():

@@ -1,4 +1,4 @@
-"""Saving LoRA layers as they are, since the penalty of `EWC` is on their adapters.
+"""Saving LoRA layers as they are, so that their training can go on.
 
 Keras saves the kernel with the adapters merged into it, and loads the adapters as zeros.
 """

@@ -1,0 +1,1 @@
+"""Keras models that train the user's model in another way."""
