@@ -152,12 +152,19 @@ def ewc():
     return model
 
 
+def sharpness_aware():
+    model = ctk.SharpnessAware(problems.mlp(3, layers.Dense(4), layers.Dense(1)), radius=0.3)
+    model.compile("adam", "mse")
+    model.fit(X, Y, verbose=0)
+    return model
+
+
 CASES = {
     f.__name__: f
     for f in (exact, rto, low_rank, diagonal, weight_decay, as_layer, connectivity, ewc)
 }
 CASES |= {f.__name__: f for f in (kronecker, varying, custom, mixture)}  # From format 2 on.
-CASES["distilled"] = distilled  # From format 3 on.
+CASES |= {f.__name__: f for f in (distilled, sharpness_aware)}  # From format 3 on.
 
 
 def answers(name, model):
@@ -180,6 +187,8 @@ def answers(name, model):
         found.append(model.predict_distribution(x, "outputs")[0].scale.to_dense())
     if name == "weight_decay":
         found.append(model.log_marginal_likelihood())
+    if name == "sharpness_aware":
+        found += [model.get_config()["radius"], model.optimizer.variables]
     if name == "ewc":
         found += [model.penalty(), model.num_tasks]
     return np.concatenate([np.ravel(each) for each in tf.nest.flatten(found)], dtype=float)

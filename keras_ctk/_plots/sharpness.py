@@ -50,8 +50,7 @@ def sharpness_curve(
             "`callbacks=[ctk.CSCallback()]`, or pass the callback's `name`."
         )
     values, reach = np.asarray(logs[name], float), 2 * np.asarray(logs[f"{name}_stderr"], float)
-    epochs = 1 + np.asarray(getattr(history, "epoch", None) or range(len(values)))
-    ax = axes_for(ax)
+    epochs, ax = _epochs(history, len(values)), axes_for(ax)
     [line] = ax.plot(epochs, values, marker="." if len(values) < 20 else "", label=label)
     ax.fill_between(epochs, values - reach, values + reach, color=line.get_color(), alpha=0.25)
     ax.locator_params(axis="x", integer=True)
@@ -59,12 +58,16 @@ def sharpness_curve(
     return with_legend(ax, label)
 
 
-def sharpness_by_layer(sharpness: Sharpness, *, most: int = 20, ax: "Axes | None" = None) -> "Axes":
-    """Plots a bar for each layer's part of the sharpness, in the order of the model's layers.
+def sharpness_by_layer(
+    sharpness: Any, *, most: int = 20, name: str = "cs", ax: "Axes | None" = None
+) -> "Axes":
+    """Plots each layer's part of the sharpness, as bars or as stacked areas over the epochs.
 
     Args:
-        sharpness: The result of `connectivity_sharpness`.
-        most: How many of the sharpest layers get their own bar. The others are summed in one bar.
+        sharpness: The result of `connectivity_sharpness`, for bars. For areas, the `History` of a
+            `fit` with `CSCallback(by_layer=True)`, or its `history` dict.
+        most: How many of the sharpest layers are drawn separately. The others are summed.
+        name: The key under which the callback logged the sharpness.
         ax: The matplotlib `Axes` to draw on. By default, a new figure is made.
 
     Returns:
@@ -72,8 +75,8 @@ def sharpness_by_layer(sharpness: Sharpness, *, most: int = 20, ax: "Axes | None
 
     Raises:
         ImportError: If matplotlib is not installed.
-        TypeError: If `sharpness` is not a `Sharpness`.
-        ValueError: If `most` is not a positive integer.
+        TypeError: If `sharpness` is neither a `Sharpness` nor a history.
+        ValueError: If `most` is not a positive integer, or the history has no layer's part.
 
     Example:
         >>> import matplotlib.pyplot as plt
@@ -84,17 +87,40 @@ def sharpness_by_layer(sharpness: Sharpness, *, most: int = 20, ax: "Axes | None
         ['hidden', 'head']
         >>> plt.close(ax.figure)
     """
-    check_type("sharpness", sharpness, Sharpness, "the result of `connectivity_sharpness`")
-    parts = sharpness.by_layer
-    shown = sorted(parts, key=parts.__getitem__, reverse=True)[: arguments.whole("most", most)]
-    bars = {name: value for name, value in parts.items() if name in shown}
-    if others := [value for name, value in parts.items() if name not in shown]:
-        bars[f"{len(others)} more"] = sum(others)
+    if isinstance(sharpness, Sharpness):
+        bars, ax = _sharpest(sharpness.by_layer, most), axes_for(ax)
+        ax.barh(range(len(bars)), list(bars.values()), tick_label=list(bars))
+        ax.yaxis.set_inverted(True)
+        ax.set(xlabel=f"part of the sharpness, {sharpness.value:.3g}")
+        return ax
+    logs = sharpness.history if isinstance(sharpness, keras.callbacks.History) else sharpness
+    check_type("sharpness", logs, Mapping, "the result of `connectivity_sharpness` or of `fit`")
+    keys = [key for key in logs if key.startswith(f"{name}/")]
+    if not keys:
+        raise ValueError(
+            f"The history has no layer's part of {name!r}, only {sorted(logs)}. Train with "
+            "`callbacks=[ctk.CSCallback(by_layer=True)]`, or pass the callback's `name`."
+        )
+    areas = _sharpest({key.removeprefix(f"{name}/"): np.array(logs[key]) for key in keys}, most)
     ax = axes_for(ax)
-    ax.barh(range(len(bars)), list(bars.values()), tick_label=list(bars))
-    ax.yaxis.set_inverted(True)
-    ax.set(xlabel=f"part of the sharpness, {sharpness.value:.3g}")
+    drawn = ax.stackplot(_epochs(sharpness, len(logs[keys[0]])), *areas.values())
+    ax.legend(drawn, list(areas), reverse=True)
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="epoch", ylabel=name)
     return ax
+
+
+def _sharpest(parts: Mapping[str, Any], most: int) -> dict[str, Any]:
+    """Keeps the largest parts in their order, and sums the others."""
+    shown = sorted(parts, key=lambda name: -np.nansum(parts[name]))[: arguments.whole("most", most)]
+    kept = {name: value for name, value in parts.items() if name in shown}
+    if others := [value for name, value in parts.items() if name not in shown]:
+        kept[f"{len(others)} more"] = sum(others)
+    return kept
+
+
+def _epochs(history: Any, count: int) -> Any:
+    return 1 + np.asarray(getattr(history, "epoch", None) or range(count))
 
 
 def spectral_density(

@@ -76,13 +76,15 @@ class Options:
         check_subset(self.subset)
 
     def prepare(
-        self, model: keras.Model, x: Nest, largest: int = 0
+        self, model: keras.Model, x: Nest, largest: int = 0, few_passes: bool = False
     ) -> tuple[Linearisation, Estimator]:
         """Linearises the model, checks it on the few inputs `x`, and chooses the estimator.
 
-        `largest` is the size, in numbers, of the largest example that will be measured.
+        `largest` is the size, in numbers, of the largest example that will be measured. With
+        `few_passes`, `"auto"` does not use XLA on a CPU.
         """
         linear = linearise(model, x, self.subset, self.outputs, self.space, self.jit_compile)
+        linear = linear.for_few_passes() if few_passes else linear
         return linear, Estimator(
             linear, self.estimator, self.batch_size, self.memory_budget, largest
         )
@@ -161,12 +163,12 @@ def connectivity_sharpness(
         estimate.value,
         estimate.variance**0.5,
         int(count) if count.is_integer() else count,
-        _by_layer(linear, estimate.terms.tolist()),
+        sum_by_layer(linear, estimate.terms.tolist()),
         measure.name,
     )
 
 
-def _by_layer(linear: Linearisation, terms: list[float]) -> dict[str, float]:
+def sum_by_layer(linear: Linearisation, terms: list[float]) -> dict[str, float]:
     """Sums the variables' terms for each layer, keyed by the layer's name."""
     owners = linear.structure.pure.owners()
     layers = [owners[i] for i in linear.network.indices]

@@ -90,7 +90,7 @@ def test_other_callbacks_see_the_value(order, tmp_path, capsys):
     )
     plateau = keras.callbacks.ReduceLROnPlateau("cs", mode="min", min_delta=0)
     callbacks = [
-        ctk.CSCallback(),
+        ctk.CSCallback(by_layer=True),
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
         keras.callbacks.TensorBoard(tmp_path / "board"),
         stopper,
@@ -100,7 +100,12 @@ def test_other_callbacks_see_the_value(order, tmp_path, capsys):
         keras.callbacks.History(),
     ][::order]
     listed = list(callbacks)
-    cs = built().fit(X, Y, epochs=9, callbacks=callbacks).history["cs"]
+    history = built().fit(X, Y, epochs=9, callbacks=callbacks).history
+    cs, parts = (
+        history["cs"],
+        [f"cs/{each.name}" for each in built().layers if each.trainable_weights],
+    )
+    np.testing.assert_allclose(np.sum([history[key] for key in parts], 0), cs)
     assert callbacks == listed
     assert plateau.best == min(cs)
     assert len(cs) == 3
@@ -112,8 +117,9 @@ def test_other_callbacks_see_the_value(order, tmp_path, capsys):
     values = [
         value for event in EventFileLoader(str(events)).Load() for value in event.summary.value
     ]
-    logged = [float(tf.make_ndarray(v.tensor)) for v in values if v.tag == "epoch_cs"]
-    assert logged == pytest.approx(cs)
+    for key in ("cs", *parts):
+        logged = [float(tf.make_ndarray(v.tensor)) for v in values if v.tag == f"epoch_{key}"]
+        assert logged == pytest.approx(history[key])
     assert checkpoint.best == min(cs)
     assert (tmp_path / f"1-{cs[0]:.3f}.keras").exists()
 
@@ -157,9 +163,13 @@ def test_diverged_weights_are_logged_as_nan():
         if epoch == 1:
             model.layers[0].kernel.assign(np.full((3, 8), np.nan))
 
-    callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=spoil), ctk.CSCallback()]
-    cs = model.fit(X, Y, epochs=3, verbose=0, callbacks=callbacks).history["cs"]
-    assert [math.isnan(value) for value in cs] == [False, True, True]
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_epoch_begin=spoil),
+        ctk.CSCallback(by_layer=True),
+    ]
+    history = model.fit(X, Y, epochs=3, verbose=0, callbacks=callbacks).history
+    for key in ("cs", f"cs/{model.layers[0].name}"):
+        assert [math.isnan(value) for value in history[key]] == [False, True, True]
     assert math.isnan(model.fit(X, Y, verbose=0, callbacks=callbacks[1:]).history["cs"][0])
 
 

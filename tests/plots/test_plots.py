@@ -72,6 +72,14 @@ def test_the_flattest_layers_share_a_bar():
     assert [bar.get_width() for bar in ax.patches] == [4, 3, 3]
 
 
+def test_a_history_is_stacked_by_layer():
+    parts = {"cs/_a": [5, 4], "cs/b": [1, 2], "cs/c": [2, 0], "other/d": [9, 9]}
+    ax = plots.sharpness_by_layer(parts, most=1)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["2 more", "_a"]
+    corners = [set(map(tuple, area.get_paths()[0].vertices)) for area in ax.collections]
+    assert corners == [{(1, 0), (2, 0), (1, 5), (2, 4)}, {(1, 5), (2, 4), (1, 8), (2, 6)}]
+
+
 @pytest.mark.parametrize(("column", "slope", "variance"), [(0, 2, 4 / 25), (1, -1, 1 / 7)])
 def test_intervals_are_those_of_the_closed_form(line, column, slope, variance):
     y = np.arange(6).reshape(3, 2)
@@ -150,7 +158,8 @@ def test_a_certificate_without_kl_is_all_error_and_chance():
     [
         (lambda _: plots.sharpness_curve({"loss": [1.0]}), "CSCallback"),
         (lambda _: plots.sharpness_curve([1.0]), "the result of `fit`"),
-        (lambda _: plots.sharpness_by_layer(HISTORY), "connectivity_sharpness"),
+        (lambda _: plots.sharpness_by_layer(HISTORY), "by_layer=True"),
+        (lambda _: plots.sharpness_by_layer(2.0), "connectivity_sharpness"),
         (lambda _: plots.spectral_density(np.ones(3)), "kernel_spectrum"),
         (lambda _: plots.bound_terms(0.1), "pac_bayes_bound"),
         (lambda _: plots.sharpness_curve(HISTORY, ax=np.ones(2)), "one matplotlib `Axes`"),
