@@ -21,6 +21,8 @@ from keras_ctk._distillation.fidelity import Fidelity
 from keras_ctk._kernels.matrix import connectivity_kernel, neural_tangent_kernel
 from keras_ctk._kernels.spectrum import Spectrum, kernel_spectrum
 from keras_ctk._linalg.estimate import Estimate
+from keras_ctk._monitoring.monitor import Monitor
+from keras_ctk._monitoring.results import Issued, Status
 from keras_ctk._posterior.plan import Plan
 from keras_ctk._posterior.report import Report
 from keras_ctk._sharpness.connectivity import Sharpness, connectivity_sharpness
@@ -41,14 +43,17 @@ __all__ = [
     "Distilled",
     "Estimate",
     "Fidelity",
+    "Issued",
     "LinearizedLaplace",
     "Mixture",
+    "Monitor",
     "Plan",
     "ReliabilityWarning",
     "Report",
     "Sharpness",
     "SharpnessAware",
     "Spectrum",
+    "Status",
     "Uncertainty",
     "bounds",
     "connectivity_kernel",

@@ -1,9 +1,9 @@
 """`SharpnessAware` beside plain training that is given twice the epochs.
 
 Each network learns a few thousand images by Adam with a cosine schedule, from clean labels and from
-labels of which a fifth are wrong. Its posterior is tuned on clean validation images, and
-its certificate uses others. Each run is a line of the result file, so the script resumes where it
-stopped. `--cost` times a step of each instead, and needs an idle machine.
+labels of which a fifth are wrong. Its posterior is tuned on clean validation images, and the first
+seed's certificate uses others. Each run is a line of the result file, so the script resumes where
+it stopped. `--cost` times a step of each instead, and needs an idle machine.
 """
 
 import itertools
@@ -63,7 +63,7 @@ def train(model, name, x, y, noise, seed, is_flat, **options):
     return x[:EXAMPLES], labels
 
 
-def judge(model, training, rest, test):
+def judge(model, training, rest, test, certify):
     found = {"error": np.mean(model.predict(test[0], 500, 0).argmax(1) != test[1])}
     found["CS"] = ctk.connectivity_sharpness(model, training[0], rtol=0.02).value
     bayes = ctk.ConnectivityLaplace(model, likelihood="categorical", method="kronecker")
@@ -71,7 +71,8 @@ def judge(model, training, rest, test):
     predicted = bayes.predict_distribution(test[0][:SCORED], verbose=0)
     found["posterior NLL"] = -np.mean(predicted.log_prob(test[1][:SCORED]))
     held = (each[-VALIDATION - HELD_OUT : -VALIDATION] for each in rest)
-    found["certificate"] = ctk.pac_bayes_bound(model, *held, rank=16, verbose=0).value
+    if certify:
+        found["certificate"] = ctk.pac_bayes_bound(model, *held, rank=16, verbose=0).bound
     return {name: round(float(value), 5) for name, value in found.items()}
 
 
@@ -106,10 +107,15 @@ def main():
         for _, noise, is_flat, seed in group:
             training = train(model, name, *rest, noise, seed, is_flat)
             run = {"network": name, "wrong labels": noise, "flat": is_flat, "seed": seed}
-            runs.append(run | judge(model, training, rest, test))
+            runs.append(run | judge(model, training, rest, test, seed == 0))
             print(runs[-1], flush=True)
             with path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(runs[-1]) + "\n")
     for start in range(0, len(runs), 3):
-        values = np.array([list(run.values())[4:] for run in runs[start : start + 3]])
-        print(*list(runs[start].values())[:3], values.mean(0), values.std(0, ddof=1) / 3**0.5)
+        values = np.array([list(run.values())[4:7] for run in runs[start : start + 3]])
+        print(
+            *list(runs[start].values())[:3],
+            values.mean(0),
+            values.std(0, ddof=1) / 3**0.5,
+            runs[start]["certificate"],
+        )

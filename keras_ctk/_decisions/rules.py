@@ -1,6 +1,6 @@
 """Rules that turn predictions into intervals, sets and acceptance. They also work in a graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._base.warnings import warn
+from keras_ctk._decisions import groups
 from keras_ctk._decisions.scores import HeadScores, Scores, confidence
 from keras_ctk._decisions.thresholds import (
     acceptance_threshold,
@@ -52,7 +53,7 @@ class Decisions:
         arguments.one_of("joint", joint, (False, True))
         self._check_guarantee()
         if arguments.one_of("by_class", by_class, (False, True)):
-            self._require_scores("`by_class=True`")
+            self.required_scores("`by_class=True`")
         families, heads = self.ensemble.families, self.ensemble.signature.heads
         if self.scores is None:
             return partial(self._likely_regions, coverage, joint)
@@ -71,6 +72,25 @@ class Decisions:
         return lambda predictions: [
             each.region(found, limit) for each, limit, found in triples(predictions)
         ]
+
+    def regions_by_group(self, keys: Sequence[groups.Key], coverage: float, joint: bool) -> Rule:
+        """Returns the rule that gives each example the region of the group that its key names."""
+        arguments.fraction("coverage", coverage)
+        arguments.one_of("joint", joint, (False, True))
+        scores = self.required_scores("`groups`")
+        if (known := scores.groups) is None:
+            raise RuntimeError("`conformalize` had no groups. Call it with `groups=` too.")
+
+        def of_head(n: int, prediction: Prediction) -> Region:
+            family = self.ensemble.families[n]
+            kind, width = n, scores.heads[n].positions.shape[-1]
+            if joint and not family.classifies:
+                kind, width = -1, 1
+            limits = groups.thresholds(known, kind, width, keys, coverage)
+            shape = [len(keys), *[1] * (len(prediction.mean.shape) - 2), width]
+            return family.region(prediction, limits.reshape(shape[: len(prediction.mean.shape)]))
+
+        return lambda predictions: [of_head(*pair) for pair in enumerate(predictions)]
 
     def quantiles(self, q: Any) -> Rule:
         """Returns the rule that gives each head its quantiles at the levels `q`, or None."""
@@ -98,7 +118,7 @@ class Decisions:
                 "Acceptance is for classifiers, and this is a regression model. Use "
                 "`predict_interval`, and accept the intervals that are narrow enough."
             )
-        scores = self._require_scores("Acceptance")
+        scores = self.required_scores("Acceptance")
         threshold = acceptance_threshold(scores.confidence, scores.wrong, risk, delta)
         if len(scores.wrong) < (needed := examples_for_risk(risk, delta)):
             warn(
@@ -155,7 +175,7 @@ class Decisions:
                 "without a guarantee."
             )
 
-    def _require_scores(self, what: str) -> Scores:
+    def required_scores(self, what: str) -> Scores:
         if self.scores is None:
             raise RuntimeError(
                 f"{what} needs the scores of held-out examples. Call `conformalize(x, y)` first, "

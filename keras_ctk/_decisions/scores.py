@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
+from keras_ctk._decisions import groups as by_group
 from keras_ctk._likelihoods.classifier import Classifier
 from keras_ctk._likelihoods.predictive import Prediction, Predictive
 from keras_ctk._likelihoods.regression import Quantities
@@ -47,12 +48,14 @@ class Scores(NamedTuple):
         joint: Each example's largest score over all regression outputs.
         confidence: The result of `confidence` for each example that has a class label.
         wrong: Whether any label of such an example differs from the likeliest answer.
+        groups: The scores of each group that `conformalize` was given, if it was given any.
     """
 
     heads: list[HeadScores]
     joint: Array
     confidence: Array
     wrong: Array
+    groups: by_group.Groups | None = None
 
     def to_arrays(self) -> dict[str, Array]:
         """Returns each kind of score sorted by itself, so that none can be tied to another."""
@@ -65,7 +68,7 @@ class Scores(NamedTuple):
                 if each.ndim == 3:  # A threshold is taken over examples and positions together.
                     each = np.sort(each.reshape(-1, each.shape[-1]), 0).reshape(each.shape)
                 named[f"{n}.{name}"] = each
-        return named | {"joint": np.sort(self.joint)}
+        return named | {"joint": np.sort(self.joint)} | by_group.to_arrays(self.groups or {})
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Array]) -> "Scores":
@@ -76,26 +79,39 @@ class Scores(NamedTuple):
         heads = [
             HeadScores(*(arrays[f"{n}.{k}"] for k in HeadScores._fields)) for n in range(count)
         ]
-        return cls(heads, *(arrays[name] for name in cls._fields[1:]))
+        return cls(
+            heads, *(arrays[name] for name in cls._fields[1:-1]), by_group.from_arrays(arrays)
+        )
 
 
-def collect(batches: Iterable[list[Scored]], several: Sequence[bool], seed: int) -> Scores:
+def collect(
+    batches: Iterable[list[Scored]],
+    several: Sequence[bool],
+    seed: int,
+    groups: Sequence[by_group.Key] | None = None,
+) -> Scores:
     """`several` says for each output whether an example can have several positions."""
-    rng, parts = seeds.generator(seed, "conformal"), []
+    rng, parts, labelled = seeds.generator(seed, "conformal"), [], []
     for scored in batches:
         if not all(np.isin(each.weight, (0, 1)).all() for each in scored):
             raise ValueError(
                 "The guarantees are for exchangeable examples that each count once, so weights "
                 "other than 0 and 1 are refused. Leave out `sample_weight`."
             )
-        parts.append(_of_batch(scored, several, rng))
-    scores: Scores = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+        parts.append(_of_batch(scored, several, rng)[:-1])
+        each = [has_labels([head]) for head in scored]
+        joint = [has & (not head.family.classifies) for has, head in zip(each, scored, strict=True)]
+        labelled.append([*each, np.any(joint, 0)])
+    scores = Scores(*tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts))
     if not all(len(head.positions) for head in scores.heads):
         raise ValueError(
             "No label counts: for an output of the model, every one is masked, ignored or has "
             "weight 0. Pass examples that have labels."
         )
-    return scores
+    if groups is None:
+        return scores
+    kinds = [*(head.positions for head in scores.heads), scores.joint[:, None, None]]
+    return scores._replace(groups=by_group.split(groups, kinds, list(np.hstack(labelled))))
 
 
 def confidence(families: Sequence[Predictive], predictions: Sequence[Prediction]) -> Tensor:

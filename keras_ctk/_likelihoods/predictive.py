@@ -1,6 +1,7 @@
 """The prediction for one output of a model, and what decisions and metrics can ask of it."""
 
 import abc
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
@@ -57,10 +58,12 @@ class Predictive(abc.ABC):
     Attributes:
         classifies: Whether the labels are classes.
         binary: For a classifier, whether each unit is a decision of its own.
+        threshold_range: The thresholds between which `region` grows, and is finite.
     """
 
     classifies: ClassVar[bool]
     binary: ClassVar[bool] = False
+    threshold_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
 
     @abc.abstractmethod
     def served(self, prediction: Prediction) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ class Quantities(Predictive):
     """Predictive distributions over numbers, which have a CDF and quantiles."""
 
     classifies = False
+    threshold_range = (0.0, math.inf)
 
     @property
     def is_discrete(self) -> bool:

@@ -25,6 +25,9 @@ class FromTails(Quantities):
         found = [self._lower(prediction, tf.constant(level)) for level in levels.ravel()]
         return np.reshape(found, (*levels.shape, *prediction.mean.shape))
 
+    # An interval always holds the median, and float64 has no tail probability under exp(−708).
+    threshold_range = (math.log(2), 700.0)
+
     def one_sided_score(self, prediction: Prediction, y: Array, side: int) -> Array:
         tail = self.at_least if side > 0 else self.at_most
         return np.asarray(-tf.math.log(tail(prediction, tf.cast(y, tf.float64))))
@@ -35,8 +38,8 @@ class FromTails(Quantities):
         return self._upper(prediction, tail) if side > 0 else self._lower(prediction, tail)
 
     def region(self, prediction: Prediction, threshold: Tensor) -> Region:
-        """An interval always holds the median."""
-        return super().region(prediction, tf.maximum(tf.cast(threshold, tf.float64), math.log(2)))
+        threshold = tf.maximum(tf.cast(threshold, tf.float64), self.threshold_range[0])
+        return super().region(prediction, threshold)
 
     def likely_region(self, prediction: Prediction, coverage: Tensor, width: int) -> Region:
         return self.region(prediction, -tf.math.log((1 - coverage) / 2))

@@ -37,6 +37,7 @@ class Deciding(Predicting):
         x: Any,
         y: Any = None,
         *,
+        groups: Any = None,
         sample_weight: Any = None,
         batch_size: int | None = None,
         steps: int | None = None,
@@ -54,6 +55,8 @@ class Deciding(Predicting):
             x: Examples that neither training nor tuning has seen, in any form that `fit` takes.
                 None gives the guarantee up, so that the posterior's own probabilities are used.
             y: Their labels, unless `x` holds them.
+            groups: The name of each example's group, such as its site or device. Intervals and
+                sets can then be guaranteed in each group. `x` must be arrays.
             sample_weight: 0 for the examples or positions to leave out, and 1 for the rest.
             batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
                 memory requires it.
@@ -72,7 +75,8 @@ class Deciding(Predicting):
         """
         with self._state.changing():
             inputs = Inputs(self._fitted(), x, batch_size, steps, verbose, y, sample_weight)
-            scores, count = (None, 0) if x is None and y is None else _scores(inputs, self._seed)
+            gives_up = x is None and y is None
+            scores, count = (None, 0) if gives_up else _scores(inputs, groups, self._seed)
             report = replace(inputs.fitted.report, num_conformal=count)
             self._state.fitted = replace(
                 inputs.fitted, scores=scores, report=report, guarantee_ended=False
@@ -84,6 +88,7 @@ class Deciding(Predicting):
         coverage: float = 0.95,
         *,
         joint: bool = False,
+        groups: Any = None,
         batch_size: int | None = None,
         steps: int | None = None,
         verbose: Verbose = "auto",
@@ -97,6 +102,8 @@ class Deciding(Predicting):
             coverage: The probability, between 0 and 1.
             joint: Whether it is the probability that all of an example's outputs are inside at
                 once. By default it holds for each output alone.
+            groups: The group of each example, to guarantee the coverage in each group. It needs
+                `conformalize` with groups. A small or unseen group gets infinite intervals.
             batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
                 memory requires it.
             steps: How many batches to read. Data that never ends needs it.
@@ -118,7 +125,7 @@ class Deciding(Predicting):
         """
         inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
         _require_regression(inputs.fitted)
-        found = inputs.fitted.decisions.regions(coverage, joint)(inputs.predictions())
+        found = _regions(inputs, groups, coverage, joint=joint)
         return inputs.pack(_field(found, "lower")), inputs.pack(_field(found, "upper"))
 
     def predict_quantiles(
@@ -166,6 +173,7 @@ class Deciding(Predicting):
         coverage: float = 0.95,
         *,
         by_class: bool = False,
+        groups: Any = None,
         batch_size: int | None = None,
         steps: int | None = None,
         verbose: Verbose = "auto",
@@ -181,6 +189,8 @@ class Deciding(Predicting):
             coverage: The probability, between 0 and 1.
             by_class: Whether to guarantee the coverage for each true class. It needs
                 `conformalize`.
+            groups: The group of each example, to guarantee the coverage in each group. It needs
+                `conformalize` with groups. A small or unseen group gets full sets.
             batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
                 memory requires it.
             steps: How many batches to read. Data that never ends needs it.
@@ -202,8 +212,7 @@ class Deciding(Predicting):
         inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
         if not any(family.classifies for family in inputs.fitted.ensemble.families):
             raise ValueError("Sets are for classifiers. For regression, use `predict_interval`.")
-        rule = inputs.fitted.decisions.regions(coverage, by_class=by_class)
-        return inputs.pack(_field(rule(inputs.predictions()), "set"))
+        return inputs.pack(_field(_regions(inputs, groups, coverage, by_class=by_class), "set"))
 
     def accept(
         self,
@@ -441,7 +450,22 @@ class Deciding(Predicting):
         return sums / count
 
 
-def _scores(inputs: Inputs, seed: int) -> tuple[Scores, int]:
+def _regions(
+    inputs: Inputs, groups: Any, coverage: float, joint: bool = False, by_class: bool = False
+) -> list[Region]:
+    decisions = inputs.fitted.decisions
+    if groups is None:
+        rule = decisions.regions(coverage, joint, by_class)
+    elif by_class:
+        raise ValueError(
+            "The coverage holds for each class or for each group. Pass one of the two."
+        )
+    else:
+        rule = decisions.regions_by_group(inputs.keys(groups), coverage, joint)
+    return list(rule(inputs.predictions()))
+
+
+def _scores(inputs: Inputs, groups: Any, seed: int) -> tuple[Scores, int]:
     """Returns the scores of these examples and their number, unless they have been seen."""
     fitted, keys = inputs.fitted, []
 
@@ -452,7 +476,7 @@ def _scores(inputs: Inputs, seed: int) -> tuple[Scores, int]:
             yield scored
 
     several = [len(h.shape) > 1 or h.positions_last for h in fitted.ensemble.signature.heads]
-    scores = collect(batches(), several, seed)
+    scores = collect(batches(), several, seed, None if groups is None else inputs.keys(groups))
     found = np.concatenate(keys)
     known = Seen.pooled([fitted.seen, fitted.tuned_on, fitted.unlabelled])
     if share := known.share_of(Seen.of(keys), any_labels=True):

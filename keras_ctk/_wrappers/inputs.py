@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Verbose
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.columns import check_columns
+from keras_ctk._data.names import keys_of
 from keras_ctk._data.run import DEFAULT_BATCH_SIZE
 from keras_ctk._data.sources import Source, checked, open_source
 from keras_ctk._labelling import Labeller
@@ -88,6 +89,21 @@ class Inputs:
         labeller = Labeller(ensemble.signature, ensemble.likelihoods)
         for batch, results in self.stream(Predict()):
             yield batch, ensemble.scored(labeller(batch), ensemble.mix(results))
+
+    def keys(self, groups: Any) -> list[int | str]:
+        """Returns the key of each example's group."""
+        keys, arrays = keys_of("groups", groups), self._open().arrays
+        if arrays is None:
+            raise ValueError(
+                "`groups` needs `x` as arrays, since a dataset or a generator may give its "
+                "examples in another order than `groups` has. Pass arrays."
+            )
+        if len(keys) != arrays.size:
+            raise ValueError(
+                f"`groups` has {len(keys):,} names for {arrays.size:,} examples. Give each "
+                "example the name of its group."
+            )
+        return keys
 
     def pack(self, per_head: list[Any]) -> Any:
         """Arranges one item for each head like the model's outputs."""

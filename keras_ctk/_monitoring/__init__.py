@@ -1,0 +1,1 @@
+"""Following a deployed model through a stream of inputs and late labels."""
