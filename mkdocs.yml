@@ -65,8 +65,9 @@ nav:
       - tutorials/automate.md
       - tutorials/certify.md
       - guarantees.md
-  - Flag inputs and choose labels:
+  - Watch for drift and choose labels:
       - tutorials/drift.md
+      - monitoring.md
       - tutorials/labelling.md
       - unfamiliar.md
   - Train a better model:

@@ -1,11 +1,10 @@
-"""Watch a deployed classifier's inputs, and raise an alarm without labels when they drift."""
+"""Keep a deployed classifier's coverage while its inputs drift, with an alarm and late labels."""
 
 import command_line
 import image_sets
 import keras
 import matplotlib.pyplot as plt
 import numpy as np
-import scipy.stats
 
 import keras_ctk as ctk
 
@@ -13,7 +12,8 @@ args = command_line.parse(__doc__, __file__, dataset="fashion_mnist")
 
 # [start:train]
 (x, y), unseen = image_sets.load(args.dataset, args.data_dir, most=20_000)
-validation, (x_new, y_new) = image_sets.split(unseen, len(unseen[1]) * 2 // 5)
+validation, rest = image_sets.split(unseen, len(unseen[1]) // 5)
+calibration, (x_new, y_new) = image_sets.split(rest, len(rest[1]) // 4)
 
 keras.utils.set_random_seed(0)
 hidden, head = keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")
@@ -23,31 +23,40 @@ model.fit(x, y, batch_size=64, epochs=15, verbose=0)
 
 bayes = ctk.ConnectivityLaplace(model, method="kronecker")
 bayes.fit(x, y, validation_data=validation, verbose=0)
+bayes.conformalize(*calibration, verbose=0)
 # [end:train]
 
 # [start:watch]
-rng, rows = np.random.default_rng(0), []
-for day, cases in enumerate(np.array_split(np.arange(len(y_new)), 20), 1):
-    glare = 0.04 * max(day - 10, 0)  # After day 10, the camera slowly fails.
-    images = np.clip(x_new[cases] + glare * rng.random(x_new[cases].shape), 0, 1)
+monitor = ctk.Monitor(bayes, coverage=0.9)
+days = np.array_split(np.arange(len(y_new)), 30)
+rng, statuses, fixed, right = np.random.default_rng(0), [], [], []
+for day, ids in enumerate(days):
+    glare = 0.04 * np.clip(day - 9, 0, 10)  # From the 11th day to the 20th, the camera gets worse.
+    images = np.clip(x_new[ids] + glare * rng.random(x_new[ids].shape), 0, 1)
 
-    flagged = bayes.familiarity(images, verbose=0) < 0.05
-    limit = scipy.stats.binom.ppf(0.999, len(cases), 0.05) / len(cases)
+    issued = monitor.predict(images, ids, verbose=0)  # `issued.set` is the answer to serve.
+    if day > 0:  # Yesterday's labels arrive.
+        monitor.observe(days[day - 1], y_new[days[day - 1]])
+    statuses.append(monitor.status())
 
-    right = bayes.predict(images, verbose=0).argmax(1) == y_new[cases]  # Unknown in practice.
-    rows.append((day, flagged.mean(), limit, right.mean()))
+    # These two are only for comparison.
+    fixed.append(bayes.predict_set(images, 0.9)[np.arange(len(ids)), y_new[ids]].mean())
+    right.append(np.mean(issued.prediction.argmax(1) == y_new[ids]))
 # [end:watch]
 
-days, shares, limits, accuracies = np.transpose(rows)
-print(f"Days 1 to 10: {shares[:10].mean():.1%} flagged, {accuracies[:10].mean():.1%} right")
-for day, share, limit, accuracy in [row for row in rows if row[1] > row[2]][:1] + rows[-1:]:
-    print(f"Day {day}: {share:.1%} flagged, against a limit of {limit:.1%}; {accuracy:.1%} right")
+for name in ("input_alarm", "error_alarm"):
+    raised = [day for day, status in enumerate(statuses, 1) if getattr(status, name)]
+    print(f"{name}: " + (f"raised on day {raised[0]}" if raised else "not raised"))
+for day in (10, 20, 30):
+    status = statuses[day - 1]
+    print(
+        f"Day {day}: coverage {status.recent_coverage:.0%} with {status.recent_width:.1f} classes "
+        f"in a set, and {fixed[day - 1]:.0%} without the monitor; "
+        f"accuracy {right[day - 1]:.0%}, estimated as {status.estimated_accuracy:.0%}"
+    )
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-left.plot(days, shares, "o-", label="p < 0.05")
-left.plot(days, limits, ":", color="black", label="alarm above this")
-left.set(xlabel="day", ylabel="share of the inputs flagged", xticks=days[1::2])
-left.legend()
-right.plot(days, accuracies, "o-", color="gray")
-right.set(xlabel="day", ylabel="accuracy, which needs labels", xticks=days[1::2])
+figure, axes = plt.subplots(3, figsize=(8, 5.5), sharex=True, layout="constrained")
+ctk.plots.monitor(monitor, axes=axes)
+axes[0].plot([each.predicted for each in statuses], fixed, "C3.", label="without the monitor")
+axes[0].legend(fontsize="small")
 figure.savefig(args.figure, dpi=100)

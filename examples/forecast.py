@@ -53,6 +53,22 @@ for name, reach in reaches.items():
     print(f"90% for the total, with {name}: holds {covered.mean():.0%}")
 # [end:total]
 
+# [start:monitor]
+monitor, labels = ctk.Monitor(bayes, coverage=0.9), y[test]
+for today in range(len(labels)):
+    monitor.predict(x[test][today : today + 1])  # It returns `lower` and `upper` for five days.
+
+    # Today's volume is known in the evening. It is one label of each of the last five forecasts.
+    made = np.arange(max(today - 4, 0), today + 1)
+    is_known = made[:, None] + np.arange(5) <= today
+    monitor.observe(made, np.where(is_known, labels[made], np.nan))
+
+status = monitor.status()
+fixed_width = np.mean(bands["each day"][1] - bands["each day"][0])
+print(f"Monitored: holds {status.coverage:.0%} of days, {status.width:.2f} wide", end="")
+print(f" against {fixed_width:.2f}; alarms {status.input_alarm}, {status.error_alarm}")
+# [end:monitor]
+
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
 unit, days = usual[test, 0], np.arange(1, 6)
 for (name, (lower, upper)), alpha in zip(bands.items(), (0.35, 0.15), strict=True):

@@ -1,4 +1,4 @@
-"""Watch Connectivity Sharpness while two networks train, in TensorBoard too."""
+"""Watch Connectivity Sharpness while a network trains, and then train it for a flatter minimum."""
 
 import command_line
 import image_sets
@@ -9,11 +9,11 @@ import keras_ctk as ctk
 
 args = command_line.parse(__doc__, __file__, dataset="fashion_mnist")
 (x, y), test = image_sets.load(args.dataset, args.data_dir, most=5000)
-epochs = 3 if args.quick else 40
+epochs = 3 if args.quick else 30
 
 
 # [start:train]
-def train(name, weight_decay):
+def train(name, epochs, is_flat=False):
     keras.utils.set_random_seed(0)
     model = keras.Sequential(
         [
@@ -24,30 +24,34 @@ def train(name, weight_decay):
             keras.layers.Dense(int(y.max()) + 1, "softmax", name="head"),
         ]
     )
-    optimizer = keras.optimizers.AdamW(0.002, weight_decay=weight_decay)
-    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-    callbacks = [ctk.CSCallback(), keras.callbacks.TensorBoard(f"logs/{name}")]
-    history = model.fit(x, y, 64, epochs, verbose=0, callbacks=callbacks, validation_data=test)
-    return model, history
+    trainer = ctk.SharpnessAware(model) if is_flat else model
+    rate = keras.optimizers.schedules.CosineDecay(0.003, epochs * len(x) // 64)
+    optimizer = keras.optimizers.Adam(rate)
+    trainer.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    callbacks = [ctk.CSCallback(by_layer=True), keras.callbacks.TensorBoard(f"logs/{name}")]
+    history = trainer.fit(x, y, 64, epochs, verbose=0, callbacks=callbacks, validation_data=test)
+
+    last = {key: values[-1] for key, values in history.history.items()}
+    print(f"{name}: CS {last['cs']:.0f}, test loss {last['val_loss']:.2f}", end=", ")
+    print(f"accuracy {last['accuracy']:.1%} in training and {last['val_accuracy']:.1%} in test")
+    return history
 
 
-runs = {name: train(name, decay) for name, decay in (("plain", 0.0), ("decayed", 1.0))}
+plain = train("plain", 2 * epochs)
 # [end:train]
+
+# [start:flatten]
+flat = train("flat", epochs, is_flat=True)
+# [end:flatten]
 
 # [start:read]
 figure, (left, middle, right) = plt.subplots(1, 3, figsize=(10, 3), layout="constrained")
-for name, (model, history) in runs.items():
-    cs = ctk.connectivity_sharpness(model, x)
-    seen, unseen = (model.evaluate(*data, verbose=0)[1] for data in ((x, y), test))
-    print(f"{name}: CS {cs.value:.0f} ± {cs.stderr:.1f}")
-    print(
-        f"  accuracy {seen:.1%} in training and {unseen:.1%} in test, a gap of {seen - unseen:.1%}"
-    )
-    ctk.plots.sharpness_curve(history, label=name, ax=left)
-    middle.plot(range(1, epochs + 1), history.history["val_accuracy"])
-ctk.plots.sharpness_by_layer(cs, ax=right)
+ctk.plots.sharpness_by_layer(plain, ax=left)
+for name, history in (("plain", plain), ("flat", flat)):
+    ctk.plots.sharpness_curve(history, label=name, ax=middle)
+    right.plot(range(1, len(history.epoch) + 1), history.history["val_accuracy"])
 # [end:read]
 
-middle.set(xlabel="epoch", ylabel="test accuracy")
-right.set_title(name)
+left.set_title("plain")
+right.set(xlabel="epoch", ylabel="test accuracy")
 figure.savefig(args.figure, dpi=100)

@@ -83,7 +83,9 @@ def test_watch_sharpness(run, local_set, tmp_path):
     found, _ = run("watch_sharpness", *local_set)
     assert len(found["x"]) == 600
     events = EventAccumulator(str(tmp_path / "logs/plain/train")).Reload()
-    assert len(events.Tensors("epoch_cs")) == found["epochs"]
+    assert len(events.Tensors("epoch_cs")) == 2 * found["epochs"]
+    plain, flat = (found[name].history["cs"][-1] for name in ("plain", "flat"))
+    assert flat < plain
 
 
 def test_error_bars(run):
@@ -97,6 +99,8 @@ def test_forecast(run):
     (day_low, day_high), (week_low, week_high) = found["bands"].values()
     assert np.mean(week_high - week_low) > np.mean(day_high - day_low)
     assert np.all(found["reaches"]["correlated days"] > found["reaches"]["independent days"])
+    assert found["status"].pending == 4
+    assert found["status"].coverage == pytest.approx(0.9, abs=0.04)
 
 
 def test_calibrate(run, local_set):
@@ -147,8 +151,9 @@ def test_on_a_phone(run, local_set):
 
 def test_drift(run, local_set):
     found, _ = run("drift", *local_set)
-    assert found["shares"][:10].mean() < 0.1
-    assert found["shares"][-3:].mean() > 2 * found["shares"][:10].mean()
+    before, after = found["statuses"][9], found["statuses"][-1]
+    assert (before.input_alarm, before.error_alarm, after.input_alarm) == (False, False, True)
+    assert after.recent_width > before.recent_width
 
 
 @pytest.mark.filterwarnings("ignore:.*far less confident")  # Of 40 labels.

@@ -75,7 +75,7 @@ def coverage(
     A curve under the diagonal means that the intervals or sets are too small.
 
     Args:
-        bayes: A fitted `ConnectivityLaplace` or `LinearizedLaplace`, conformalized or not.
+        bayes: A fitted wrapper, `Mixture` or `Distilled`, conformalized or not.
         x: Inputs that the wrapper has not seen, in any form that `fit` takes.
         y: Labels. Leave them out if `x` yields `(x, y)` pairs.
         levels: The coverages to ask for, each between 0 and 1. One pass over the data serves all.
@@ -87,7 +87,7 @@ def coverage(
 
     Raises:
         ImportError: If matplotlib is not installed.
-        TypeError: If `bayes` is not one of those wrappers.
+        TypeError: If `bayes` is not one of those models.
         RuntimeError: If `bayes` is not fitted.
         ValueError: If there are no labels, or a level is out of range.
 

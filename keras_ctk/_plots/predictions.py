@@ -30,7 +30,7 @@ def intervals(
     """Plots a regression's predictive mean, inside the band that `predict_interval` gives.
 
     Args:
-        bayes: A fitted `ConnectivityLaplace` or `LinearizedLaplace`.
+        bayes: A fitted wrapper, `Mixture` or `Distilled`.
         x: Inputs, in any form that `predict` takes. With `y` or `along`, they must be arrays.
         y: The labels of the output that is shown. If given, they are drawn as points.
         coverage: The probability with which an interval should hold the label, between 0 and 1.
@@ -45,7 +45,7 @@ def intervals(
 
     Raises:
         ImportError: If matplotlib is not installed.
-        TypeError: If `bayes` is not one of those wrappers.
+        TypeError: If `bayes` is not one of those models.
         RuntimeError: If `bayes` is not fitted.
         ValueError: If the output is not a regression, `column` or `output` is needed or out of
             range, or `y` or `along` does not match `x`.
