@@ -247,7 +247,7 @@ class Monitor:
         thresholds = [each.thresholds(stream.trackers[slice(*ends)]) for each, ends in pairs]
         figures: list[Any] = [stream.predicted, pending, stream.expired]
         figures += [*means["coverage"], *means["width"], inputs >= limit, inputs]
-        figures += [errors >= limit, errors, means["accuracy"][1]]
+        figures += [errors >= limit, errors, float(np.minimum(means["accuracy"][1], 1))]
         return Status(*figures, self._fitted.ensemble.signature.pack(thresholds))
 
     def save(self, filepath: Any) -> None:
@@ -332,13 +332,14 @@ class Monitor:
         ensemble, found = self._fitted.ensemble, []
         for batch, results in inputs.stream(Predict(features=bool(self._fitted.familiarity))):
             predictions = tf.nest.map_structure(np.asarray, ensemble.mix(results))
-            signals = input_scores(self._fitted.familiarity, predictions), largest_rises(batch.x)
+            signals = *input_scores(self._fitted.familiarity, predictions), largest_rises(batch.x)
             found.append((predictions, ensemble.signature.output_shapes(batch.x), signals))
         return found
 
     def _issue(self, stream: Stream, predictions: Any, shapes: Any, signals: Any) -> Any:
         """Returns each head's answer, the record to keep, and the stream after this batch."""
-        answers, kept, widths, count = [], [], [], len(signals[0])
+        scores, trust, rises = signals
+        answers, kept, widths, count = [], [], [], len(scores)
         for output, ends, p, shape in zip(
             self._outputs, self._ends, predictions, shapes, strict=True
         ):
@@ -348,8 +349,8 @@ class Monitor:
             widths.append(width)
         figures, families = {"width": np.mean(widths, 0)}, self._fitted.ensemble.families
         if any(each.classifies for each in families):
-            figures["accuracy"] = estimated_accuracy(families, predictions)
-        after = stream.after_inputs(*signals, figures, self._settings)
+            figures["accuracy"] = estimated_accuracy(families, predictions, trust)
+        after = stream.after_inputs(scores, rises, figures, self._settings)
         return answers, (stream.predicted + np.arange(count), kept), after
 
     def _judge(

@@ -107,6 +107,17 @@ def test_a_classifiers_sets_accuracy_and_input_alarm():
         assert status.input_alarm == status.error_alarm == alarm
 
 
+def test_a_sure_answer_to_an_unfamiliar_input_counts_as_a_guess():
+    def positive(count, seed):
+        x, y = classes(count, seed)
+        return x + np.float32(20), y
+
+    bayes = fitted(identity(), positive, likelihood="categorical")
+    x, monitor = positive(300, 3)[0] * np.float32([1, -1, -1]), ctk.Monitor(bayes)
+    assert monitor.predict(x).prediction.max(1).mean() > 0.9
+    assert monitor.status().estimated_accuracy == pytest.approx(1 / 3, abs=0.01)
+
+
 def test_a_bad_call_changes_nothing():
     monitor, (x, y) = ctk.Monitor(forecaster(), max_pending=4), steps(6, 3)
     monitor.predict(x)
@@ -285,6 +296,32 @@ def test_other_kinds_of_model(name):
             covered.append(np.all(issued.set | ~y[rows], 1, keepdims=True))
     assert monitor.status().coverage == pytest.approx(np.mean(covered))
     np.testing.assert_allclose(np.mean(covered[8:], (0, 1)), 0.9, atol=0.05)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["bernoulli", "student_t", "heteroscedastic", "one_hot"])
+def test_a_service_gets_the_same_answers_from_the_thresholds(name):
+    model, data, likelihood = identity(), steps, name
+    if name == "heteroscedastic":
+        model = problems.mlp(3, layers.Dense(6))
+        likelihood = ctk.likelihoods.Heteroscedastic(layout="concatenated", link="log_variance")
+    elif name == "bernoulli":
+        model = identity(layers.Activation("sigmoid"))
+        data = lambda *given: (steps(*given)[0], steps(*given)[1] > 0)  # noqa: E731
+    elif name == "one_hot":
+        data = classes
+    bayes, (x, y) = fitted(model, data, likelihood=likelihood), data(200, 3)
+    monitor = ctk.Monitor(bayes)
+    monitor.observe(monitor.predict(x).ids, y[::-1])
+    threshold, issued = np.array(monitor.status().to_dict()["thresholds"]), monitor.predict(x)
+    served = {key: value.numpy() for key, value in bayes.as_layer()(x).items()}
+    if issued.set is None:
+        reach = threshold * served["scale" if name == "student_t" else "stddev"]
+        np.testing.assert_allclose(issued.upper, served["mean"] + reach, atol=1e-4, rtol=1e-4)
+    else:
+        least = 1 / (1 + np.exp(threshold)) if name == "bernoulli" else np.exp(-threshold)
+        assert 0 < issued.set.mean() < 1
+        np.testing.assert_array_equal(issued.set, served["probabilities"] >= least)
 
 
 def test_labels_beyond_any_probability_are_misses_and_leave_the_intervals_finite():
