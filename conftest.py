@@ -10,6 +10,8 @@ import pytest
 CONTINUED = {
     "._wrappers.": "ConnectivityLaplace",
     ".fidelity.": "ConnectivityLaplace",
+    "._monitoring.": "ConnectivityLaplace",
+    "._plots.monitor.": "ConnectivityLaplace",
     ".EWC.": "EWC",
     ".LaplaceRegressor.": "sklearn.LaplaceRegressor",
     ".LaplaceClassifier.": "sklearn.LaplaceClassifier",

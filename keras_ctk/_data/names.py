@@ -34,7 +34,7 @@ def _plain(argument: str, name: Any) -> Any:
     if isinstance(name, datetime.datetime) and name.tzinfo:
         name = name.astimezone(datetime.UTC).replace(tzinfo=None)
     if isinstance(name, datetime.date | np.datetime64):
-        return str(np.datetime64(name, "us"))
+        return str(np.array(name, "datetime64[us]"))
     name = name.item() if isinstance(name, np.generic) else name
     if isinstance(name, int) or (isinstance(name, float) and name.is_integer()):
         return int(name)

@@ -79,9 +79,8 @@ class Scores(NamedTuple):
         heads = [
             HeadScores(*(arrays[f"{n}.{k}"] for k in HeadScores._fields)) for n in range(count)
         ]
-        return cls(
-            heads, *(arrays[name] for name in cls._fields[1:-1]), by_group.from_arrays(arrays)
-        )
+        rest = [arrays[name] for name in cls._fields[1:-1]]
+        return cls._make([heads, *rest, by_group.from_arrays(arrays)])
 
 
 def collect(

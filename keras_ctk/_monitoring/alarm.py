@@ -39,7 +39,7 @@ class Alarm(NamedTuple):
         latest: The latest scores' bins.
         wealth: The logarithm of each bet's wealth, summed over the starting times so far.
         damping: What the logarithm of each bet is divided by.
-        count: The number of scores in the stream.
+        seen: The number of scores in the stream.
         peak: The logarithm of the largest evidence so far.
     """
 
@@ -47,7 +47,7 @@ class Alarm(NamedTuple):
     latest: Array
     wealth: Array
     damping: float
-    count: int
+    seen: int
     peak: float
 
     @classmethod
@@ -62,10 +62,10 @@ class Alarm(NamedTuple):
         state, bins = self, np.searchsorted(_EDGES, scores)
         while len(bins):
             # The autocorrelation is measured again at each power of two, and then regularly.
-            period = min(max(1 << state.count.bit_length(), _FIRST_BET), _REMEMBERED)
-            size = min(period - state.count % period, _STEP)
+            period = min(max(1 << state.seen.bit_length(), _FIRST_BET), _REMEMBERED)
+            size = min(period - state.seen % period, _STEP)
             state, bins = state._bet_on(bins[:size], rng, overlap), bins[size:]
-            if state.count % period == 0:
+            if state.seen % period == 0:
                 state = state._replace(damping=_damping(state.latest))
         return state
 
@@ -79,7 +79,7 @@ class Alarm(NamedTuple):
         gains = np.hstack([shifted, np.log(_POWERS) + np.log(p)[:, None] * (_POWERS - 1)])
         gains /= max(self.damping, overlap)
         # The wealth that is not yet staked. It falls slowly, so that a late change is found soon.
-        spare = 1 / (1 + np.log1p((self.count + np.arange(len(bins) + 1)) / 200))
+        spare = 1 / (1 + np.log1p((self.seen + np.arange(len(bins) + 1)) / 200))
         total = np.cumsum(gains, 0)
         staked = np.log(-np.diff(spare))[:, None] - (total - gains)
         wealth = total + np.logaddexp.accumulate(np.vstack([self.wealth, staked]))[1:]
@@ -90,7 +90,7 @@ class Alarm(NamedTuple):
             np.r_[self.latest, bins][-_REMEMBERED:],
             wealth[-1],
             self.damping,
-            self.count + len(bins),
+            self.seen + len(bins),
             max(self.peak, most + math.log(evidence.max())),
         )
 

@@ -214,7 +214,7 @@ class Monitor:
                     f"all its labels already, or is one of the {self._stream.expired:,} that were "
                     "dropped under `max_pending`. Leave it out."
                 )
-            stream, changed = self._stream, {}
+            stream, changed = self._stream, dict[int | str, Entry | None]()
             for layout, run in itertools.groupby(keys, lambda key: self._pending[key][0]):
                 own = list(run)
                 labels = [each[len(changed) : len(changed) + len(own)] for each in ys]
@@ -248,7 +248,8 @@ class Monitor:
         figures: list[Any] = [stream.predicted, pending, stream.expired]
         figures += [*means["coverage"], *means["width"], inputs >= limit, inputs]
         figures += [errors >= limit, errors, float(np.minimum(means["accuracy"][1], 1))]
-        return Status(*figures, self._fitted.ensemble.signature.pack(thresholds))
+        figures.append(self._fitted.ensemble.signature.pack(thresholds))
+        return Status(*figures)
 
     def save(self, filepath: Any) -> None:
         """Writes the whole state, with the predictions and ids that wait for labels.

@@ -71,7 +71,7 @@ class Output:
         arranged = tf.nest.map_structure(
             lambda leaf: leaf.reshape(count, positions, -1), prediction._replace(features=())
         )
-        issued, counts = np.array([e.issued for e in trackers]), [e.count for e in trackers]
+        issued, counts = np.array([e.issued for e in trackers]), [e.seen for e in trackers]
         found = self.family.region(arranged, issued[:, 0].reshape(self.shape))
         region = {name: np.asarray(each) for name, each in found.items()}
         waiting = np.broadcast_to(arranged.mask > 0, (count, positions, self.shape[1]))
@@ -96,7 +96,7 @@ class Output:
                 f"Each example's labels have shape {y.shape[1:]}, and its prediction has shape "
                 f"{shape}. Pass labels as for `fit`, with NaN for those that are not known yet."
             )
-        given = ~unknown.reshape(*waiting.shape, -1).any(-1)
+        given: Array = ~np.asarray(unknown.reshape(*waiting.shape, -1).any(-1))
         is_new = given & waiting
         blank = np.where(is_new[..., None], y.reshape(*waiting.shape, -1), y.dtype.type(0))
         targets, present = self._likelihood.targets(
@@ -112,7 +112,7 @@ class Output:
         def by_column(array: Array) -> Array:
             return array.reshape(count, -1, math.prod(self.shape)).transpose(2, 0, 1)
 
-        is_first = ~by_column((prediction.mask > 0) & ~waiting).any(-1)
+        is_first = ~np.asarray(by_column((prediction.mask > 0) & ~waiting).any(-1))
         parts = by_column(_finite(scores)), by_column(is_new & (present > 0)), is_first
         return list(map(Labels, *parts, issued.swapaxes(0, 1), counts.T)), waiting & ~given, given
 

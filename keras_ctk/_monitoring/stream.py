@@ -84,7 +84,7 @@ class Stream(NamedTuple):
             )
         trackers = [
             Tracker.start(
-                np.clip(conformal_threshold(each, coverage), *own), each.ravel(), coverage
+                float(np.clip(conformal_threshold(each, coverage), *own)), each.ravel(), coverage
             )
             for each, own in zip(columns, limits, strict=True)
         ]
@@ -119,7 +119,7 @@ class Stream(NamedTuple):
     ) -> "Stream":
         """`numbers` are the examples' places in the stream."""
         trackers, alarms = list(self.trackers), dict(self.error_alarms)
-        rng = seeds.generator(settings.seed, "errors", sum(each.count for each in trackers))
+        rng = seeds.generator(settings.seed, "errors", sum(each.seen for each in trackers))
         covered, labelled = np.zeros((2, len(numbers)))
         for n, (scores, is_new, is_first, issued, counts) in enumerate(columns):
             rows, new = is_new.nonzero()[0], is_new.sum(1)

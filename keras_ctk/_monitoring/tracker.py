@@ -38,7 +38,7 @@ class Tracker(NamedTuple):
         regrets: Each estimate's recent pinball loss, less the threshold's own.
         squares: The recent sum of the squared range of those losses, which gives their scale.
         excess: The number of misses, less α times the number of labels.
-        count: The number of labels.
+        seen: The number of labels.
         scale: That of the upper tail of the conformal scores.
     """
 
@@ -47,7 +47,7 @@ class Tracker(NamedTuple):
     regrets: Array
     squares: float
     excess: float
-    count: int
+    seen: int
     scale: float
 
     @classmethod
@@ -65,11 +65,11 @@ class Tracker(NamedTuple):
         Args:
             scores: Their scores, (n,).
             issued: For each, the field of that name when its prediction was made.
-            counts: For each, the field `count` at that time.
+            counts: For each, the field `seen` at that time.
             coverage: 1 − α.
             limits: The least and the greatest threshold to issue.
         """
-        alpha, count = 1 - coverage, self.count + len(scores)
+        alpha, count = 1 - coverage, self.seen + len(scores)
         excess = max(
             self.excess + np.sum(scores > issued[:, 0]) - alpha * len(scores), -_MOST_CREDIT
         )

@@ -19,7 +19,7 @@ def thresholds(score_at, count, delay, batch):
     tracker, sent = Tracker.start(np.quantile(first, 0.9), first, 0.9), []
     for start in range(0, count, batch):
         scores = np.array([score_at(start + n, tracker.issued[0]) for n in range(batch)])
-        sent.append((scores, np.tile(tracker.issued, (batch, 1)), np.full(batch, tracker.count)))
+        sent.append((scores, np.tile(tracker.issued, (batch, 1)), np.full(batch, tracker.seen)))
         if start >= delay:
             tracker = tracker.after(*sent[(start - delay) // batch], 0.9, (0.0, np.inf))
     scores, issued, _ = map(np.concatenate, zip(*sent, strict=True))

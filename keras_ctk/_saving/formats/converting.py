@@ -112,6 +112,7 @@ def _agrees(name: str, wanted: dict[str, Array], got: Array) -> bool:
     is_count = field in ("lower", "upper") and np.all(value % 1 == 0) and np.all(got % 1 == 0)
     if not (value.dtype == bool or field == "familiarity" or is_count):
         return bool(is_equal.all())
-    is_equal = is_equal.all(-1) if field == "set" and value.ndim > 1 else is_equal
+    if field == "set" and value.ndim > 1:
+        is_equal = np.asarray(is_equal.all(-1))
     wrong_shares = 1 - is_equal.reshape(len(value), -1).mean(1)
     return bool(wrong_shares.sum() <= max(_TIED_SHARE * len(value), 1))
