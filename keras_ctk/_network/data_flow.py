@@ -20,6 +20,8 @@ class _Origin(NamedTuple):
     variables: int = 0
     overtaken: int = 0
     """Variables whose effect has since passed through another trainable variable."""
+    reused: int = 0
+    """Variables that have been applied to a result that already depended on them."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Flow:
     Attributes:
         reaching: The trainable variables that the outputs depend on, by index.
         last: Those of them that no other one follows on the way to an output.
+        reused: Those of them that are applied again further on, as a tied embedding is.
         factored: How many weights are in kernels that multiply one row for each example.
         convolutions: Whether there are any.
         loops: Whether there are any, as in a recurrent layer.
@@ -41,6 +44,7 @@ class Flow:
 
     reaching: frozenset[int]
     last: frozenset[int]
+    reused: frozenset[int]
     factored: int
     convolutions: bool
     loops: bool
@@ -74,13 +78,15 @@ def read_flow(
         if origin.data:
             work, numbers = _cost(op, count)
             multiplications, activations = multiplications + work, activations + numbers
-    reaching = last = 0
+    reaching = last = reused = 0
     for origin in (origins.get(tensor.op.name, _Origin()) for tensor in outputs):
         reaching |= origin.variables
         last |= origin.variables & ~origin.overtaken
+        reused |= origin.reused
     return Flow(
         frozenset(i for i in trainable if reaching >> i & 1),
         frozenset(i for i in trainable if last >> i & 1),
+        frozenset(i for i in trainable if reused >> i & 1),
         sum(_size(kernel) for kernel in trainable.values() if _multiplies_rows(kernel, count)),
         convolutions,
         any(op.type in _LOOP_OPS for op in graph.get_operations()),
@@ -104,8 +110,9 @@ def ancestors(tensors: Iterable[Tensor], until: Iterable[Tensor] = ()) -> set[tf
 
 
 def _merge(origins: list[_Origin]) -> _Origin:
-    direct = earlier = overtaken = 0
+    direct = earlier = overtaken = reused = 0
     for origin in origins:
+        reused |= origin.reused
         if origin.data:
             earlier |= origin.variables
             overtaken |= origin.overtaken
@@ -113,7 +120,8 @@ def _merge(origins: list[_Origin]) -> _Origin:
             direct |= origin.variables
     if direct:
         overtaken = (overtaken | earlier) & ~direct
-    return _Origin(any(origin.data for origin in origins), direct | earlier, overtaken)
+    has_data = any(origin.data for origin in origins)
+    return _Origin(has_data, direct | earlier, overtaken, reused | direct & earlier)
 
 
 def _multiplies_rows(kernel: Tensor, count: int) -> bool:

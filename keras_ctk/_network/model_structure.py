@@ -124,6 +124,12 @@ class ModelStructure:
         last = {id(v) for i in self.flow.last for v in owners[i].weights} & self.trainable
         return {i for i, variable in enumerate(self.pure.variables) if id(variable) in last}
 
+    def last_but_not_head(self) -> list[keras.Variable]:
+        """Returns the last variables that a frozen kernel follows, or that are tied embeddings."""
+        owners = self.pure.owners()
+        tied = {i for i in self.flow.reused if isinstance(owners[i], keras.layers.Embedding)}
+        return [self.pure.variables[i] for i in sorted(self.flow.last - (self._final - tied))]
+
     def growth(self, input_size: int) -> float:
         """Returns how many times as many activations an example of this size has as `example`."""
         ratio = max(input_size / max(example_size(self.example), 1), 1)
@@ -186,6 +192,10 @@ class ModelStructure:
             i: values[i] for i, v in enumerate(self.pure.variables) if id(v) in self.trainable
         }
         self.flow = read_flow(inputs[0].graph, trainable, inputs, outputs)
+        matrices = {i: value for i, value in enumerate(values) if value.shape.rank > 1} | trainable
+        self._final = self.flow.last
+        if len(matrices) > len(trainable):
+            self._final = read_flow(inputs[0].graph, matrices, inputs, outputs).last
         self.heads, lost = [], self._recover_masks(outputs, tracker)
         logits, masks = [], []
         paths = {index: path for path, index in keras.tree.flatten_with_path(self.output_nest)}

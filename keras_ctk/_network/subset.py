@@ -28,6 +28,12 @@ def resolve_subset(structure: ModelStructure, subset: Subset) -> tuple[int, ...]
     if subset is None:
         chosen = trainable
     elif isinstance(subset, str):
+        if inner := [variable.path for variable in structure.last_but_not_head()]:
+            raise ValueError(
+                f'`subset="last_layer"` would take {inner[:6]}, which are not the model\'s head: '
+                "a frozen layer follows them, or they also embed its inputs. Leave out `subset` to "
+                "take all the trainable weights, or pass a list of the layers that you mean."
+            )
         chosen = [variables[i] for i in structure.last_layers()]
     else:
         chosen = listed_variables(structure.pure.model, subset)
