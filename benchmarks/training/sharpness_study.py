@@ -8,7 +8,8 @@ minus the training error. Each run is a line of a result file, so the script res
 stopped.
 
 The candidates in `FORMS` are compared under cross-entropy on the grid `mlp`. Only the best of them
-is then judged on the grid `vgg`. The grid `paper` needs a GPU.
+is then judged on the grid `vgg`. The grid `mlp_mnist` repeats the first on digits, and the grid
+`paper` needs a GPU.
 """
 
 import itertools
@@ -56,6 +57,7 @@ STUDIES = {
         (1, 2, 4, 8, 8),
     ),
 }
+STUDIES["mlp_mnist"] = STUDIES["mlp"]._replace(dataset="mnist")
 
 
 def squared(y, outputs):
