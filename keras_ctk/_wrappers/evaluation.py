@@ -90,8 +90,10 @@ class _Metrics:
             labelled = self.labeller(batch._replace(weight=signs))
         unweighted = ensemble.scored(labelled, predictions)
         arranged = [tf.nest.map_structure(tf.constant, each.prediction) for each in unweighted]
+        # Keras's metrics cast the labels to the type of the predictions.
+        dtype = "float64" if self._needs.float64 else signature.dtype.name
         for n, prediction in enumerate(predictions):
-            output, mask = tf.constant(prediction.mean), prediction.mask
+            output, mask = tf.cast(prediction.mean, dtype), prediction.mask
             if not mask.all():
                 internals.attach_mask(output, tf.constant(mask.reshape(mask.shape[:2]) > 0))
             spread = float(np.min(ensemble.members[0].calibrations[n].spread))
@@ -104,7 +106,6 @@ class _Metrics:
             )
             outputs.append(metric_inputs.attach(output, attached))
         # NaN is left only where it has no weight, and would survive being multiplied by that.
-        dtype = "float64" if self._needs.float64 else signature.dtype.name
         given = (y.astype(dtype) for y in labels_by_head(batch, signature.heads))
         labels = [tf.constant(np.nan_to_num(y, posinf=0, neginf=0)) for y in given]
         weights = signature.pack(weights_by_head(batch, signature.heads))

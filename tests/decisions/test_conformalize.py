@@ -191,8 +191,8 @@ def test_a_refusal_keeps_the_earlier_scores_and_a_new_posterior_drops_them():
     bayes.conformalize(x[5100:], y[5100:], sample_weight=np.arange(900) % 2, verbose=0)
     before = bayes.predict_set(x[:50])
     for given, options, message in [
-        ((x[:300], y[:300]), {}, "100% of these examples.*fitted or tuned"),
-        ((x[5050:5600].astype(float), y[5050:5600]), {}, "9% of these examples"),
+        ((x[:300], y[:300]), {}, "100% of these inputs.*fitted or tuned"),
+        ((x[5050:5600].astype(float), y[5050:5600]), {}, "9% of these inputs"),
         ((x[5100:], y[5100:]), {"sample_weight": np.full(900, 2)}, "other than 0 and 1"),
         ((x[5100:], y[5100:]), {"sample_weight": np.zeros(900)}, "No label counts"),
         ((x[5100:],), {}, "no labels"),
@@ -212,6 +212,6 @@ def test_rows_of_weight_zero_are_held_out_and_tiled_rows_are_not():
     bayes = ctk.ConnectivityLaplace(problems.classifier().model, **GRAPH)
     rows = np.r_[np.tile(np.arange(300), 3), 300:600]
     problems.fit(bayes, x[rows], y[rows], sample_weight=rows < 300)
-    with pytest.raises(ValueError, match="100% of these examples"):
+    with pytest.raises(ValueError, match="100% of these inputs"):
         bayes.conformalize(x[:100], np.eye(3)[y[:100]], verbose=0)
     bayes.conformalize(x[300:], y[300:], verbose=0)

@@ -101,15 +101,16 @@ def test_every_method_is_followed_and_rescaling_changes_nothing(method):
 
 
 def test_a_shifted_mean_is_followed_and_what_is_left_is_reported():
-    """The update moves the mean by tens of standard deviations."""
+    """The update moves the mean so far that the head misses it by a visible amount."""
     bayes = posterior()
-    bayes.update(X[HELD], Y[HELD] + 0.5 * X[HELD, 2] ** 2, verbose=0)
+    bayes.update(X[HELD], Y[HELD] + 2.5 * X[HELD, 2] ** 2, verbose=0)
     fast = bayes.distill(X[TRAIN], verbose=0)
     wanted, plain = bayes.predict(X[NEW], verbose=0), network()(X[NEW]).numpy()
     errors = np.abs(fast.predict(X[NEW], verbose=0) - wanted)
     assert errors.mean() < 0.25 * np.abs(plain - wanted).mean()
-    assert 0.5 < np.mean(errors**2 / problems.variance(fast, X[NEW])) < 2
-    in_deviations = np.median(errors / np.sqrt(problems.variance(bayes, X[NEW])))
+    own, distilled = (problems.variance(each, X[NEW]) for each in (bayes, fast))
+    assert 0.5 < np.mean((errors**2 + own) / distilled) < 2 < np.mean((errors**2 + own) / own)
+    in_deviations = np.median(errors / np.sqrt(own))
     assert fast.fidelity.mean_error.near == pytest.approx(in_deviations, rel=0.5)
 
 
