@@ -11,6 +11,7 @@ import pytest
 from keras import layers
 
 import keras_ctk as ctk
+from keras_ctk._distillation.fidelity import NearAndFar
 
 NAME = '<img src=x onerror="a&b">'
 
@@ -47,11 +48,14 @@ def test_every_result_gives_strict_json_and_html_in_which_names_stay_text(fitted
         bayes.report,
         ctk.Sharpness(1.0, 0.1, 4, {NAME: 1.0}, "exact"),
         ctk.sharpness.correlate(runs, ["width"], num_resamples=5),
+        ctk.Status(*[0] * 3, *[np.nan] * 4, *[False, 1.0] * 2, np.nan, {NAME: np.ones(2)}),
     ]
     bound = ctk.Bound(0.3, True, 0.1, 0.1, 1.0, 2.0, 0.0, 99, 100, 4, 0.5, 0.1, 0.2, 0.5, bayes)
     others = [
         estimate,
         bound,
+        ctk.Issued([NAME], np.ones(1), -np.full(1, np.inf), np.full(1, np.inf), None),
+        ctk.Fidelity(*[NearAndFar(1.0, np.nan)] * 3),
         bayes.plan(*data[0]),
         bayes.uncertainty(data[2][0])[NAME],
         ctk.Spectrum(np.ones(3), estimate, 9, np.ones(2), np.ones(2)),
