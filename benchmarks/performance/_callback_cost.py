@@ -4,6 +4,7 @@ Fits with and without the callback take turns. Whole epochs vary by more than th
 so the time inside the callback is given too, as a share of an epoch without it.
 """
 
+import collections
 import time
 
 import keras
@@ -24,20 +25,41 @@ class Clock(keras.callbacks.Callback):
         self.ends.append(time.perf_counter())
 
 
+class Timed(ctk.CSCallback):
+    """Times itself. It moves ahead of the other callbacks, so no clock can stand before it."""
+
+    def __init__(self):
+        super().__init__()
+        self.seconds = collections.defaultdict(list)
+
+    def _timed(name):
+        def hook(self, *args, **kwargs):
+            start = time.perf_counter()
+            getattr(ctk.CSCallback, name)(self, *args, **kwargs)
+            self.seconds[name].append(time.perf_counter() - start)
+
+        return hook
+
+    on_epoch_end, on_train_end, _on_batch = map(
+        _timed, ("on_epoch_end", "on_train_end", "_on_batch")
+    )
+
+
 def run(build, x, y, epochs, callbacks):
-    """Each epoch's seconds, and how many of them went to the callbacks at its end."""
+    """Returns each epoch's seconds, with those of the callbacks."""
     keras.utils.set_random_seed(0)
-    before, after = Clock(), Clock()
-    build().fit(x, y, 128, epochs, verbose=0, callbacks=[before, *callbacks, after])
-    return np.subtract(after.ends, before.starts), np.subtract(after.ends, before.ends)
+    clock = Clock()
+    build().fit(x, y, 128, epochs, verbose=0, callbacks=[*callbacks, clock])
+    return np.subtract(clock.ends, clock.starts)
 
 
 def measure(build, x, y, epochs, repeats):
     plain, watched, inside = [], [], []
     for _ in range(repeats):
-        plain.append(run(build, x, y, epochs, [])[0])
-        whole, part = run(build, x, y, epochs, [ctk.CSCallback()])
-        watched.append(whole), inside.append(part)
+        plain.append(run(build, x, y, epochs, []))
+        callback = Timed()
+        watched.append(run(build, x, y, epochs, [callback]))
+        inside.append(callback.seconds["on_epoch_end"])
     plain, watched, inside = np.array(plain), np.array(watched), np.array(inside)
     epoch = plain[:, 1:].mean()
     figures = {

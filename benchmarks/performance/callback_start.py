@@ -13,8 +13,8 @@ import time
 import keras
 import numpy as np
 
-import keras_ctk as ctk
 from benchmarks.performance import _workloads
+from benchmarks.performance._callback_cost import Timed
 from benchmarks.shared import images
 
 EXAMPLES = 512
@@ -33,24 +33,6 @@ def bert(args):
 WORKLOADS = {**_workloads.WORKLOADS, "bert": bert}
 
 
-class Timed(ctk.CSCallback):
-    def __init__(self):
-        super().__init__()
-        self.seconds = []
-
-    def _timed(name):
-        def hook(self, *args, **kwargs):
-            start = time.perf_counter()
-            getattr(ctk.CSCallback, name)(self, *args, **kwargs)
-            self.seconds.append(time.perf_counter() - start)
-
-        return hook
-
-    on_epoch_end, on_train_end, _on_batch = map(
-        _timed, ("on_epoch_end", "on_train_end", "_on_batch")
-    )
-
-
 def measure(work):
     data = keras.tree.map_structure(lambda each: each[:EXAMPLES], work.train)
     first = keras.tree.map_structure(lambda each: each[: work.batch_size], data)
@@ -58,7 +40,7 @@ def measure(work):
     work.model.fit(*first, batch_size=work.batch_size, verbose=0)
     own, callback = time.perf_counter() - start, Timed()
     work.model.fit(*data, batch_size=work.batch_size, epochs=2, verbose=0, callbacks=[callback])
-    whole, warm = sum(callback.seconds), callback.seconds[-2]
+    whole, warm = sum(map(sum, callback.seconds.values())), callback.seconds["on_epoch_end"][-1]
     figures = {"keras": own, "callback": whole, "warm": warm, "start": (whole - 2 * warm) / own}
     return {name: round(value, 2) for name, value in figures.items()}
 
