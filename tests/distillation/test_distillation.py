@@ -103,7 +103,7 @@ def test_every_method_is_followed_and_rescaling_changes_nothing(method):
 def test_a_shifted_mean_is_followed_and_what_is_left_is_reported():
     """The update moves the mean so far that the head misses it by a visible amount."""
     bayes = posterior()
-    bayes.update(X[HELD], Y[HELD] + 2.5 * X[HELD, 2] ** 2, verbose=0)
+    bayes.update(X[HELD], Y[HELD] + 4 * X[HELD, 2] ** 2, verbose=0)
     fast = bayes.distill(X[TRAIN], verbose=0)
     wanted, plain = bayes.predict(X[NEW], verbose=0), network()(X[NEW]).numpy()
     errors = np.abs(fast.predict(X[NEW], verbose=0) - wanted)
