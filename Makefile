@@ -9,7 +9,7 @@ SECOND := tests/posterior tests/likelihoods tests/bounds tests/jacobian
 # Installed modules are compiled only when they are first imported, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint docs tutorials oldest installs
+.PHONY: demo test test-hub test-all lint docs tutorials oldest installs
 
 demo: .venv/examples.installed
 	"$(BIN)/python" examples/quickstart.py
@@ -17,7 +17,10 @@ demo: .venv/examples.installed
 test: .venv/dev.installed
 	$(PYTEST) -m "not exhaustive"
 
-test-all: .venv/dev.installed
+test-hub: .venv/hub.installed
+	.venv/hub/bin/python -m pytest tests/hub
+
+test-all: test-hub
 	$(PYTEST) $(FIRST)
 	$(PYTEST) $(SECOND)
 	$(PYTEST) $(addprefix --ignore=,$(FIRST) $(SECOND))
@@ -43,6 +46,14 @@ oldest:
 
 installs: .venv/dev.installed
 	$(PYTHON) tests/installs.py $(PYTHONS)
+
+# KerasHub 0.32 fails with Keras 3.16 and with tokenizers 1. This environment overlays `.venv`.
+.venv/hub.installed: .venv/dev.installed
+	"$(BIN)/python" -m venv .venv/hub
+	"$(BIN)/python" -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(.venv/hub/bin/python -c 'import site; print(site.getsitepackages()[0])')/dev.pth"
+	.venv/hub/bin/python -m pip install --quiet --no-compile "keras-hub>=0.32" "keras<3.16" "tokenizers<1"
+	touch $@
 
 .venv/%.installed: pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv

@@ -17,7 +17,9 @@ import keras_ctk as ctk
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text() and page.name != "pretrained.md"  # That needs KerasHub.
 ]
 IMPORT = """
 import logging, os, sys, warnings
@@ -40,7 +42,7 @@ before = settings()
 for stream in (sys.stdout, sys.stderr):
     print("ours next", file=stream, flush=True)
 import keras_ctk
-assert not {"torch", "grain", "keras_ctk.sklearn"} & set(sys.modules)
+assert not {"torch", "grain", "keras_hub", "keras_ctk.sklearn"} & set(sys.modules)
 assert settings() == before, [(a, b) for a, b in zip(before, settings()) if a != b]
 tf.config.threading.set_inter_op_parallelism_threads(3)  # Refused once TensorFlow has started.
 """

@@ -112,7 +112,8 @@ class SamplingCallback(LoggingCallback):
 
     def _read_data(self) -> tuple[list[Batch], bool]:
         """Returns the examples to keep, and whether they are all of `data`."""
-        examples = open_examples(self._data, expected_inputs(self.model), **self._reading)
+        expected = expected_inputs(self.model, self._labelled)
+        examples = open_examples(self._data, expected, **self._reading)
         is_all_data = examples.count <= self._max_examples
         batches = examples if is_all_data else examples.draw(self._max_examples, self._rng)
         return [batch if self._labelled else batch._replace(y=()) for batch in batches], is_all_data

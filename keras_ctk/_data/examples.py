@@ -26,7 +26,8 @@ class Examples:
     """Reads a source once to check and count it, and then holds later passes to that reading.
 
     Attributes:
-        arrays: All of the data, if it is in memory.
+        arrays: As for `Source`.
+        given: As for `Source`.
         count: The number of examples.
         probe: A few examples of one shape from all over the data, for the self-checks.
         uniform: Whether all the examples have that shape.
@@ -34,7 +35,7 @@ class Examples:
     """
 
     def __init__(self, source: Source, steps_name: str = "steps") -> None:
-        self.arrays = source.arrays
+        self.arrays, self.given = source.arrays, source.given
         self._steps_name = steps_name
         self._read: Callable[[], Iterator[Batch]] = source.read
         first: Iterable[Batch] = checked(source.read())

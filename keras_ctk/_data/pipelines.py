@@ -6,19 +6,33 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_ctk._data.preprocessing import Preprocessing
+
 Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What is known of a model's inputs, in the order of `tf.nest.flatten`."""
+    """What is known of a model's inputs, in the order of `tf.nest.flatten`.
+
+    The shapes and names are those of the inputs after any `preprocessing`.
+    """
 
     shapes: tuple[Shape, ...] | None = None
     names: tuple[str, ...] = ()
+    preprocessing: Preprocessing | None = None
 
     @property
     def count(self) -> int | None:
         return None if self.shapes is None else len(self.shapes)
+
+    def count_in(self, x: Any) -> int | None:
+        """Returns how many inputs `x` should hold. A tuple of texts has one for each segment."""
+        if self.preprocessing is None or not isinstance(x, list | tuple) or not x:
+            return self.count
+        if isinstance(x[0], str | bytes):
+            return 1
+        return len(x) if isinstance(x, tuple) else self.count
 
     def accepts(self, x: Any) -> bool:
         """Whether the model declares numeric inputs of these shapes."""
@@ -77,7 +91,7 @@ def _supervised(dataset: tf.data.Dataset, expected: Expected) -> tf.data.Dataset
         return dataset.map(lambda row: ({name: row[name] for name in expected.names}, row["label"]))
     if len(features) > 1:
         features = [name for name in features if name in ("image", "text")]
-    if len(features) != 1 or (expected.count or 1) > 1:
+    if len(features) != 1 or (expected.preprocessing is None and (expected.count or 1) > 1):
         raise ValueError(
             f"The dataset yields dicts with the keys {sorted(dataset.element_spec)}, and it is not "
             "clear which is the input. Load it with `as_supervised=True`, or map it to `(x, y)`."

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -11,13 +11,16 @@ import tensorflow as tf
 from keras_ctk._base import arguments
 from keras_ctk._data import iterables, pipelines
 from keras_ctk._data.arrays import as_batch, check_values
-from keras_ctk._data.batch import Batch
+from keras_ctk._data.batch import Batch, rebatch
+from keras_ctk._data.preprocessing import Preprocessing
 
 EMPTY = (
     "The data is empty. Pass at least one example; if it comes from a generator, pass one that has "
     "not been used up."
 )
 _ARRAY_CHUNK = 1024
+_RAW_CHUNK = 32
+"""Preprocessing can make an example far larger, as when it resizes a small image."""
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,17 @@ class Source:
 
     Attributes:
         read: Starts a pass.
-        arrays: All of the data, if it is in memory.
+        arrays: All of the data, if it is in memory and needs no preprocessing.
         repeatable: False if a second pass is known to be impossible or different.
         num_batches: How many `read` yields, if that is known.
+        given: All of the data before any preprocessing, if it is in memory.
     """
 
     read: Callable[[], Iterator[Batch]]
     arrays: Batch | None = None
     repeatable: bool = True
     num_batches: int | None = None
+    given: Batch | None = None
 
 
 def open_source(
@@ -54,10 +59,12 @@ def open_source(
         arguments.whole("batch_size", batch_size)
     elements = _stream(x, expected, labelled=y is not None)
     if elements is None:
-        arrays = as_batch(x, y, weight, expected.count)
+        arrays = as_batch(x, y, weight, expected.count_in(x))
         if steps is not None:
             arrays = arrays.take(slice(steps * (batch_size or 32)))
-        return from_arrays(arrays)
+        source = from_arrays(arrays, expected.preprocessing)
+        # As for a dataset, `steps` then keeps one pass, in case the preprocessing is random.
+        return replace(source, repeatable=steps is None or source.arrays is not None)
     if y is not None or weight is not None:
         raise ValueError(
             f"`x` is a {type(x).__name__}, so labels and weights cannot be passed beside it. "
@@ -71,16 +78,30 @@ def open_source(
 
     def read() -> Iterator[Batch]:
         parts = map(keras.utils.unpack_x_y_sample_weight, itertools.islice(elements(), steps))
-        batches = (as_batch(x, y, weight, expected.count) for x, y, weight in parts)
-        return (batch for batch in batches if batch.size)
+        batches = (as_batch(x, y, weight, expected.count_in(x)) for x, y, weight in parts)
+        batches = (batch for batch in batches if batch.size)
+        return _preprocessed(batches, expected.preprocessing) if expected.preprocessing else batches
 
     repeatable = steps is None and not isinstance(x, Iterator)
     return Source(read, None, repeatable, steps or _num_batches(x, expected))
 
 
-def from_arrays(arrays: Batch) -> Source:
-    starts = range(0, arrays.size, _ARRAY_CHUNK)
-    return Source(lambda: (arrays.take(slice(i, i + _ARRAY_CHUNK)) for i in starts), arrays)
+def from_arrays(arrays: Batch, preprocessing: Preprocessing | None = None) -> Source:
+    if preprocessing and preprocessing.applies_to(arrays.x):
+        return Source(
+            lambda: _preprocessed(rebatch([arrays], _RAW_CHUNK), preprocessing), given=arrays
+        )
+    return Source(lambda: rebatch([arrays], _ARRAY_CHUNK), arrays, given=arrays)
+
+
+def _preprocessed(batches: Iterable[Batch], preprocessing: Preprocessing) -> Iterator[Batch]:
+    """The raw values are checked too, since cropping or a cast to integers can hide NaN."""
+    return map(preprocessing, checked(batches))
+
+
+def is_stream(x: Any, expected: pipelines.Expected, labelled: bool) -> bool:
+    """Whether `x` yields batches. `labelled` says that labels came beside it."""
+    return _stream(x, expected, labelled) is not None
 
 
 def _stream(

@@ -108,7 +108,7 @@ class Monitor:
         self._stream = Stream.start(flat, self._limits, 1 + bool(fitted.familiarity), coverage)
         self._pending: collections.OrderedDict[int | str, Entry] = collections.OrderedDict()
         self._longest, self._lock = 1, threading.Lock()
-        probe = Inputs(fitted, first_rows(ensemble.signature.probe, 1))
+        probe = Inputs(fitted, first_rows(ensemble.signature.probe, 1), is_preprocessed=True)
         self._like = tf.nest.map_structure(
             lambda _: 0, self._issue(self._stream, *self._batches(probe)[0])[1]
         )

@@ -1,7 +1,7 @@
 """A layer or model apart from its weights and its optimizer: to store it, and to copy it.
 
-Keras's config leaves out two things that are needed: what `adapt` has learnt (statistics and
-vocabularies), and LoRA on a layer that another one creates, such as a projection in attention.
+Keras's config leaves out two things that are needed: the statistics and vocabularies of
+preprocessing layers, and LoRA on a layer that another one creates, such as in attention.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._network import internals
+from keras_ctk._network.preprocessor import is_tokenizer, preprocessor_layers
 
 _LORA = "keras_ctk_lora"
 
@@ -94,18 +95,19 @@ def adapted_state(layer: keras.Layer) -> dict[str, Array]:
         each.save_own_variables(store)
         state |= {f"{n}.variable.{name}": np.array(value) for name, value in store.items()}
         state |= {f"{n}.fact.{name}": value for name, value in _facts(each).items()}
-        if hasattr(each, "save_assets"):
-            with tempfile.TemporaryDirectory() as folder:
-                each.save_assets(folder)
-                for path in Path(folder).iterdir():
-                    state[f"{n}.file.{path.name}"] = np.frombuffer(path.read_bytes(), np.uint8)
+    for prefix, each in _with_files(layer).items():
+        with tempfile.TemporaryDirectory() as folder:
+            each.save_assets(folder)
+            for path in Path(folder).iterdir():
+                state[prefix + path.name] = np.frombuffer(path.read_bytes(), np.uint8)
     return state
 
 
 def restore_adapted(layer: keras.Layer, state: Mapping[str, Array]) -> None:
     for n, each in enumerate(_adaptable(layer)):
         each.load_own_variables(with_prefix(state, f"{n}.variable."))
-        if files := with_prefix(state, f"{n}.file."):
+    for prefix, each in _with_files(layer).items():
+        if files := with_prefix(state, prefix):
             with tempfile.TemporaryDirectory() as folder:
                 for name, content in files.items():
                     (Path(folder) / Path(name).name).write_bytes(content.tobytes())
@@ -173,6 +175,14 @@ def _facts(layer: keras.Layer) -> dict[str, Array]:
 
 def _same(a: Array, b: Array) -> bool:
     return a.shape == b.shape and np.allclose(a, b, 1e-6 if a.dtype.kind == "f" else 0, 0, True)
+
+
+def _with_files(layer: keras.Layer) -> dict[str, keras.Layer]:
+    """Returns the layers that keep a vocabulary in files, by the prefix of those files' keys."""
+    tokenizers = filter(is_tokenizer, preprocessor_layers(layer))
+    found = {f"{n}.file.": each for n, each in enumerate(_adaptable(layer))}
+    found |= {f"tokenizer {n}.file.": each for n, each in enumerate(tokenizers)}
+    return {prefix: each for prefix, each in found.items() if hasattr(each, "save_assets")}
 
 
 def _adaptable(layer: keras.Layer) -> list[keras.Layer]:

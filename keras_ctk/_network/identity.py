@@ -18,6 +18,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Tensor
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._network import internals
+from keras_ctk._network.preprocessor import preprocessor_layers
 
 _DEEPEST, _LONG = 4, 1000
 # Keras's own records of calls, graphs and training, which no output depends on.
@@ -50,9 +51,10 @@ def graph_digest(graph: Any, model: keras.Model) -> int:
         return of_nodes(function.node_def, [each.name for each in function.signature.input_arg])
 
     captured = list(map(_value, graph.external_captures))
-    tables = [
-        _table_digest(table) for table in internals.lookup_tables(model) if hasattr(table, "export")
-    ]
+    # A tokenizer makes its tables when it is first used, and may keep a cache in one.
+    unread = set(map(id, internals.lookup_tables(*preprocessor_layers(model))))
+    read = (table for table in internals.lookup_tables(model) if id(table) not in unread)
+    tables = [_table_digest(table) for table in read if hasattr(table, "export")]
     return digest([captured, tables], of_nodes(definition.node))
 
 
@@ -79,7 +81,8 @@ def attributes(model: keras.Model) -> list[Any]:
             if depth and not type(value).__module__.startswith(("keras.", "tensorflow.")):
                 visit(getattr(value, "__dict__", None), min(depth, 3) - 1)
 
-    for layer in internals.all_layers(model):
+    unused = set(preprocessor_layers(model))
+    for layer in (each for each in internals.all_layers(model) if each not in unused):
         for name, value in list(vars(layer).items()):
             if name not in _RECORDS and name not in _TRAINING and not name.startswith("_self_"):
                 visit(value, _DEEPEST)

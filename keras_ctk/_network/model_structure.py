@@ -25,6 +25,7 @@ from keras_ctk._network.heads import (
 )
 from keras_ctk._network.identity import graph_digest
 from keras_ctk._network.masks import MaskTracker, attach_recovered
+from keras_ctk._network.preprocessor import preprocessing_of
 from keras_ctk._network.suitability import check_finite_weights, check_model
 
 _MOST_NUMBERS = 2**24
@@ -227,17 +228,21 @@ class ModelStructure:
         return outputs, logits, masks
 
 
-def expected_inputs(model: keras.Model) -> Expected:
-    """The shapes and names of the model's inputs, as far as it declares them."""
+def expected_inputs(model: keras.Model, labelled: bool = True) -> Expected:
+    """The shapes and names of the model's inputs, as far as it declares them.
+
+    Without `labelled`, its preprocessor is given the inputs alone, and makes no labels or weights.
+    """
+    preprocessing = preprocessing_of(model, labelled)
     try:
         nest = model.input if not isinstance(model, keras.Sequential) else model.inputs
     except (AttributeError, ValueError):
         shape: Any = (model.get_build_config() or {}).get("input_shape")
         single = isinstance(shape, tuple) and all(n is None or isinstance(n, int) for n in shape)
-        return Expected((shape,)) if single else Expected()
+        return Expected((shape,) if single else None, (), preprocessing)
     inputs = tf.nest.flatten(nest)
     names = sorted(nest) if isinstance(nest, Mapping) else [tensor.name for tensor in inputs]
-    return Expected(tuple(tuple(tensor.shape) for tensor in inputs), tuple(names))
+    return Expected(tuple(tuple(tensor.shape) for tensor in inputs), tuple(names), preprocessing)
 
 
 def plain_outputs(

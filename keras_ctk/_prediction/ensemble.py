@@ -94,9 +94,7 @@ class Ensemble(Generic[Member]):
 
     def on_tensors(self, summary: Summary[Result], x: Nest, max_size: int) -> Results[Result]:
         """Returns what `in_graph` does for any number of eager tensors, and checks the results."""
-        size = self._batch_size(summary, summary.request(), x, max_size)
-        starts = range(0, len(tf.nest.flatten(x)[0]), size)
-        pieces = (tf.nest.map_structure(lambda leaf, i=i: leaf[i : i + size], x) for i in starts)
+        pieces = in_pieces(x, self._batch_size(summary, summary.request(), x, max_size))
         return concatenate([self._checked(self.in_graph(summary, piece)) for piece in pieces])
 
     def mix(self, results: Results[Prediction]) -> list[Prediction]:
@@ -159,6 +157,12 @@ def _is_finite(result: Any) -> bool:
             if (np.isnan(array) if name in ("stddev", "aleatoric") else ~np.isfinite(array)).any():
                 return False
     return True
+
+
+def in_pieces(x: Nest, size: int) -> Iterator[Nest]:
+    """Yields eager tensors `size` examples at a time."""
+    for start in range(0, len(tf.nest.flatten(x)[0]), size):
+        yield tf.nest.map_structure(lambda leaf, i=start: leaf[i : i + size], x)
 
 
 def concatenate(batches: Sequence[Result]) -> Result:

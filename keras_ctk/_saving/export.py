@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._decisions.rules import Decisions
 from keras_ctk._network import internals
 from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._network.preprocessor import preprocessing_of
 from keras_ctk._network.signature import Signature
 from keras_ctk._prediction.ensemble import Ensemble, Results
 from keras_ctk._prediction.predictor import Predictor
@@ -123,10 +124,12 @@ def export(
     margin = _FLOAT32_MARGIN * (format in FORMATS)
     ensemble, fields = decisions.ensemble, served.fields(replace(decisions, margin=margin))
     ensemble.check_unchanged()
-    specs = [_input_specs(ensemble.signature)] if specs is None else specs
+    is_saved_model = format == "tf_saved_model"
+    specs = [_default_specs(ensemble.signature, is_saved_model)] if specs is None else specs
     specs = keras.tree.map_structure(_tensor_spec, specs)
-    if format == "tf_saved_model":
-        example = example_fields(ensemble, fields) if served.coverage else {}
+    example = example_fields(ensemble, fields) if is_saved_model and served.coverage else {}
+    fields = _after_preprocessing(ensemble.signature, fields)
+    if is_saved_model:
         return _write_saved_model(ensemble, fields, example, specs, path, jit_compile)
     if jit_compile:
         raise ValueError(f"`jit_compile` is for a SavedModel. Leave it out for {format=}.")
@@ -147,6 +150,11 @@ def export(
     with file_format.replacing(path) as temporary, tf.io.gfile.GFile(temporary, "wb") as file:
         file.write(content)
     return names
+
+
+def _after_preprocessing(signature: Signature, fields: Fields) -> Fields:
+    preprocessing = preprocessing_of(signature.model)
+    return fields if preprocessing is None else lambda run, x: fields(run, preprocessing.inputs(x))
 
 
 def _blank_unless_finite(x: Nest, named: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -183,7 +191,6 @@ def _write_saved_model(
     # As variables and not constants, which a graph has room for only 2 GiB of.
     tensors, module = ensemble.tensors(), tf.Module()
     module.state = [tf.Variable(each, trainable=False) for each in tf.nest.flatten(tensors)]
-    module.tables = internals.lookup_tables(*(each.signature.model for each in ensemble.members))
 
     def serve(*inputs: Nest) -> dict[str, Tensor]:
         values = tf.nest.pack_sequence_as(tensors, list(map(tf.convert_to_tensor, module.state)))
@@ -192,16 +199,45 @@ def _write_saved_model(
         return named | {n: as_served(n, named[n], each.dtype) for n, each in example.items()}
 
     module.serve = tf.function(serve, specs, jit_compile=jit_compile, autograph=False)
-    tf.saved_model.save(module, str(path), module.serve.get_concrete_function())
-    return sorted(module.serve.get_concrete_function().structured_outputs)
+    traced = module.serve.get_concrete_function()  # A tokenizer makes its tables in this trace.
+    module.tables = internals.lookup_tables(*(each.signature.model for each in ensemble.members))
+    tf.saved_model.save(module, str(path), traced)
+    return sorted(traced.structured_outputs)
+
+
+def _default_specs(signature: Signature, is_saved_model: bool) -> Nest:
+    """Returns the specs of raw text or images where the format can take them."""
+    preprocessing, specs = preprocessing_of(signature.model), _input_specs(signature)
+    if preprocessing is None:
+        return specs
+    if preprocessing.reads_text:
+        return tf.TensorSpec([None], tf.string, "text") if is_saved_model else specs
+    shape: tuple[int, ...] = getattr(signature.probe, "shape", ())
+    if len(shape) != 4:
+        raise ValueError(
+            "The model's preprocessor takes neither plain text nor images, so the shape of its "
+            "inputs is not known. Pass `input_signature`."
+        )
+    sides = (None, None) if is_saved_model else shape[1:3]
+    return tf.TensorSpec([None, *sides, shape[3]], tf.float32, specs.name)
 
 
 def _input_specs(signature: Signature) -> Nest:
-    """Returns the model's own inputs if it declares them, and otherwise those of `fit`."""
+    """Returns the model's own inputs if it declares them, and otherwise those of `fit`.
+
+    An input that `fit` had as booleans stays boolean, since serving casts nothing.
+    """
     model = signature.model
     if expected_inputs(model).names:
         declared = model.inputs[0] if len(model.inputs) == 1 else model.inputs
-        return declared if isinstance(model, keras.Sequential) else model.input
+        declared = declared if isinstance(model, keras.Sequential) else model.input
+        specs, given = list(map(_tensor_spec, tf.nest.flatten(declared))), signature.probe
+        if isinstance(given, Mapping):
+            given = [given[name] for name in expected_inputs(model).names]
+        for n, leaf in enumerate(tf.nest.flatten(given)):
+            if leaf.dtype == bool:
+                specs[n] = tf.TensorSpec(specs[n].shape, tf.bool, specs[n].name)
+        return tf.nest.pack_sequence_as(declared, specs)
 
     def like(leaf: Any) -> tf.TensorSpec:
         dtype = {"f": signature.dtype, "O": tf.string}.get(leaf.dtype.kind, leaf.dtype)

@@ -59,6 +59,11 @@ def unstamped(config: Mapping[str, Any]) -> dict[str, Any]:
     return rest
 
 
+def ignores_preprocessor(config: Mapping[str, Any]) -> bool:
+    """Whether the release that wrote this config gave a KerasHub task its inputs unchanged."""
+    return bool(config["keras_ctk_format"] < 3)
+
+
 def write(store: Any, kind: str, facts: Mapping[str, Any], **groups: Mapping[str, Any]) -> None:
     """Fill the store that Keras gives to `save_own_variables`."""
     index: dict[str, dict[str, Any]] = {group: {} for group in groups}

@@ -153,7 +153,8 @@ def connectivity_sharpness(
         estimator, rtol, subset, outputs, space, batch_size, seed, jit_compile, memory_budget
     )
     check_model(model)
-    examples = open_examples((x, None, sample_weight), expected_inputs(model), steps, batch_size)
+    expected = expected_inputs(model, labelled=False)
+    examples = open_examples((x, None, sample_weight), expected, steps, batch_size)
     linear, measure = options.prepare(model, examples.probe.x, examples.largest)
     linear.warn_if_flat()
     estimate = Rounds(measure, examples, rtol=rtol, seed=seed)(linear.point)

@@ -7,12 +7,12 @@ import keras
 from keras_ctk._network import copying
 from keras_ctk._network.suitability import check_model
 from keras_ctk._saving import file_format
-from keras_ctk._saving.safe_saving import SafeSaving
 from keras_ctk._saving.stored_loss import restore_loss, stored_loss
 from keras_ctk._training.lora import UnmergedLora
+from keras_ctk._training.raw_inputs import TakesRawInputs
 
 
-class TrainingWrapper(SafeSaving):
+class TrainingWrapper(TakesRawInputs):
     """`fit` trains `model` itself. `settings` are the subclass's other arguments."""
 
     _instead_of_own_step: ClassVar[str]

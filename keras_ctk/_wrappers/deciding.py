@@ -396,7 +396,7 @@ class Deciding(Predicting):
                 name, and are for a `Distilled` or a posterior over the last layer.
             verbose: False to print nothing.
             input_signature: The inputs' specs, as for `keras.Model.export`. By default they are the
-                model's own.
+                model's own, or for a KerasHub task the raw text or images that it takes.
             jit_compile: Whether a SavedModel is compiled with XLA, which the server then needs.
             coverage: Adds `"lower"` and `"upper"` of `predict_interval`, or `"set"` of
                 `predict_set`, at this coverage.

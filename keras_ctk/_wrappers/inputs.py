@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +12,7 @@ from keras_ctk._base.types import Verbose
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.columns import check_columns
 from keras_ctk._data.names import keys_of
+from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.run import DEFAULT_BATCH_SIZE
 from keras_ctk._data.sources import Source, checked, open_source
 from keras_ctk._labelling import Labeller
@@ -19,7 +20,7 @@ from keras_ctk._likelihoods.predictive import Prediction
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._posterior.fitted import Fitted
-from keras_ctk._prediction.ensemble import Results, concatenate
+from keras_ctk._prediction.ensemble import Results, concatenate, in_pieces
 from keras_ctk._prediction.summaries import Predict, Result, Summary
 from keras_ctk._wrappers.progress import Bars
 
@@ -35,6 +36,7 @@ class Inputs:
     verbose: Verbose = 0
     y: Any = None
     sample_weight: Any = None
+    is_preprocessed: bool = False
 
     def batches(self) -> Iterator[Batch]:
         """Returns one pass over the data, which refuses values that are unfit."""
@@ -58,8 +60,8 @@ class Inputs:
         bars.begin_phase("Predicting")
         first, size = next(batches), self.batch_size or DEFAULT_BATCH_SIZE
         count = first.size * (source.num_batches or math.inf)
-        if source.arrays is not None:
-            count = source.arrays.size
+        if source.given is not None:
+            count = source.given.size
             ensemble.check_memory(summary, count)
         batches = itertools.chain([first], batches)
         results = ensemble.stream(summary, batches, size, exact=exact, before_batch=begin)
@@ -92,7 +94,7 @@ class Inputs:
 
     def keys(self, groups: Any) -> list[int | str]:
         """Returns the key of each example's group."""
-        keys, arrays = keys_of("groups", groups), self._open().arrays
+        keys, arrays = keys_of("groups", groups), self._open().given
         if arrays is None:
             raise ValueError(
                 "`groups` needs `x` as arrays, since a dataset or a generator may give its "
@@ -110,25 +112,31 @@ class Inputs:
         return self.fitted.ensemble.signature.pack(per_head)
 
     def _on_tensors(self, summary: Summary[Result]) -> Results[Result]:
-        ensemble = self.fitted.ensemble
+        ensemble, preprocessing = self.fitted.ensemble, self._expected().preprocessing
         if not tf.executing_eagerly():
             ensemble.check_unchanged()
-            return ensemble.in_graph(summary, self.x)
+            x = preprocessing.inputs(self.x) if preprocessing else self.x
+            return ensemble.in_graph(summary, x)
         source = self._open()
-        if source.arrays is None:  # The tensors were a list of batches.
+        if source.given is None:  # The tensors were a list of batches.
             return concatenate([results for _, results in self.stream(summary)])
-        ensemble.check_memory(summary, source.arrays.size)
+        ensemble.check_memory(summary, source.given.size)
         for _ in checked(source.read()):  # Refuses NaN and empty data.
             pass
         tensors = tf.nest.flatten(self.x)
-        if len(tensors) != len(tf.nest.flatten(source.arrays.x)):  # They were a list of examples.
+        if len(tensors) != len(tf.nest.flatten(source.given.x)):  # They were a list of examples.
             tensors = [tf.stack(self.x)]
-        x = tf.nest.pack_sequence_as(source.arrays.x, tensors)
-        return ensemble.on_tensors(summary, x, self.batch_size or DEFAULT_BATCH_SIZE)
+        x = tf.nest.pack_sequence_as(source.given.x, tensors)
+        size = self.batch_size or DEFAULT_BATCH_SIZE
+        pieces = map(preprocessing.inputs, in_pieces(x, size)) if preprocessing else [x]
+        return concatenate([ensemble.on_tensors(summary, piece, size) for piece in pieces])
+
+    def _expected(self) -> Expected:
+        expected = expected_inputs(self.fitted.ensemble.signature.model)
+        return replace(expected, preprocessing=None) if self.is_preprocessed else expected
 
     def _open(self) -> Source:
         check_columns(self.x, self.fitted.columns)
         self.fitted.ensemble.check_unchanged()
-        data = self.x, self.y, self.sample_weight
-        expected = expected_inputs(self.fitted.ensemble.signature.model)
+        data, expected = (self.x, self.y, self.sample_weight), self._expected()
         return open_source(*data, expected=expected, steps=self.steps, batch_size=self.batch_size)
