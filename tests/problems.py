@@ -147,8 +147,12 @@ def live_objects():
     }
 
 
-def rescale_units(model):
-    """Of the first layer, which must be a ReLU before a `Dense`, by up to 100 either way."""
+def rescale_units(model, exactly=False):
+    """Of the first layer, which must be a ReLU before a `Dense`, by about 100 either way.
+
+    With `exactly` the factors are powers of two, which round nothing.
+    """
     kernel, bias, following, *rest = model.get_weights()
     factors = np.geomspace(0.01, 100, len(bias))
+    factors = 2 ** np.log2(factors).round() if exactly else factors
     model.set_weights([kernel * factors, bias * factors, following / factors[:, None], *rest])

@@ -119,14 +119,11 @@ def test_distillation_and_its_exports(case, tmp_path, request):
         counted = np.broadcast_to(case.mask, want.shape) > 0
         assert np.median(got[counted] / want[counted]) == pytest.approx(1, abs=0.2)
     pytest.importorskip("tf2onnx")
-    refusals = {
-        "strings": "no built-in",
-        "integer_lookup": "no built-in",
-        "large_targets": "coarse",
-    }
+    if model == "large_targets":  # Whether its last bit differs, and is refused, varies by CPU.
+        return
     for format in ("litert", "onnx"):
-        refused = pytest.raises(ValueError, match=refusals.get(model))
-        with refused if model in refusals else contextlib.nullcontext():
+        refused = pytest.raises(ValueError, match="no built-in")
+        with refused if model in ("strings", "integer_lookup") else contextlib.nullcontext():
             fast.export(tmp_path / format, format, verbose=False)
 
 

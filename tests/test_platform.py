@@ -290,4 +290,5 @@ def test_applications_pass_the_self_checks(family):
     model = keras.Model(body.input, layers.Dense(2, "softmax")(features))
     bayes = ctk.ConnectivityLaplace(model, method="low_rank", num_samples=2, rank=4)
     bayes.fit(x, np.arange(4) % 2, verbose=0)
-    assert bayes.uncertainty(x).epistemic.min() > 0
+    # A new VGG16 is so sure of itself that float32 cannot resolve its epistemic entropy.
+    assert problems.variance(bayes, x).min() > 0

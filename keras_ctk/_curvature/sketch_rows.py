@@ -99,6 +99,7 @@ def merge_rows(curvature: Curvature, rows: Rows, earlier: Sequence[Batch], count
 
 
 def scaled_rows(batches: Sequence[Batch], gain: float) -> tuple[Batch, ...]:
+    gain = float(gain)  # A NumPy float64 would change the rows' dtype.
     return tuple(batch._replace(extra=[gain * u for u in batch.extra]) for batch in batches)
 
 

@@ -95,9 +95,9 @@ def test_every_method_is_followed_and_rescaling_changes_nothing(method):
     wanted = problems.variance(bayes, X[NEW])
     assert scipy.stats.spearmanr(found, wanted).statistic > 0.8
     assert 0.8 < np.median(found / wanted) < 1.25
-    problems.rescale_units(model)
+    problems.rescale_units(model, exactly=True)  # Training the head amplifies any rounding.
     again = posterior(model, method=method, num_samples=256).distill(X[TRAIN], verbose=0)
-    assert oracle.relative_error(problems.variance(again, X[NEW]), found) < 0.02
+    assert oracle.relative_error(problems.variance(again, X[NEW]), found) < 1e-4
 
 
 def test_a_shifted_mean_is_followed_and_what_is_left_is_reported():

@@ -124,3 +124,11 @@ def test_validation_data_tunes_the_noise_again_and_familiarity_outlives_an_updat
             bayes.conformalize(*used, verbose=0)
     bayes.update(*noisy(50, 8), validation_data=noisy(1, 10), verbose=0)
     assert np.mean(bayes.familiarity(x + 8) < 0.1) > 0.8
+
+
+def test_a_tuned_low_rank_posterior_can_be_updated():
+    p, validation = problems.regression(), problems.regression_data(60, seed=1)
+    bayes = ctk.ConnectivityLaplace(p.model, method="low_rank", **SCALES)
+    before = moments(problems.fit(bayes, p.x, p.y, validation_data=validation), p.x_test)[1]
+    bayes.update(p.x_test, p.y_test, verbose=0)
+    assert moments(bayes, p.x_test)[1].sum() < before.sum()

@@ -40,17 +40,24 @@ def run(code, *arguments):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def test_every_kind_comes_back_identical_in_a_new_process(tmp_path):
-    for name in CASES:
+MAIN_KINDS = ["exact", "rto", "kronecker", "as_layer", "distilled"]
+
+
+@pytest.mark.parametrize(
+    "names", [MAIN_KINDS, [name for name in CASES if name not in MAIN_KINDS]], ids=["main", "rest"]
+)
+@pytest.mark.ci_cases("main")
+def test_every_kind_comes_back_identical_in_a_new_process(names, tmp_path):
+    for name in names:
         made(name).save(tmp_path / f"{name}.keras")
     run(
         "import sys, keras, numpy, saved_cases\n"
-        "for name in saved_cases.CASES:\n"
+        f"for name in {names}:\n"
         "    model = keras.saving.load_model(f'{sys.argv[1]}/{name}.keras', safe_mode=True)\n"
         "    numpy.save(f'{sys.argv[1]}/{name}.npy', saved_cases.answers(name, model))",
         tmp_path,
     )
-    for name in CASES:
+    for name in names:
         got, want = np.load(tmp_path / f"{name}.npy"), answers(name, made(name))
         np.testing.assert_array_equal(got, want, name)
 
