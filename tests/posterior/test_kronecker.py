@@ -69,6 +69,18 @@ def test_factors_and_samples_match_the_oracle(wrapper, likelihood):
     assert bayes.report.stored_inputs == 0
 
 
+def test_a_costly_network_takes_fewer_passes_for_factors_as_close_to_the_oracle(monkeypatch):
+    case = problems.classifier()
+    usual = fitted(case.model, case.x, case.y).report.passes
+    monkeypatch.setattr(kronecker, "_COSTLY", 0)
+    bayes = fitted(case.model, case.x, case.y)
+    assert bayes.report.passes < usual / 3
+    found = bayes._fitted().predictor.covariance.factors
+    for got, want in zip(found, dense(case, "categorical")[0], strict=True):
+        assert oracle.relative_error(got.left, want[0]) < 3 * (2 / 256) ** 0.5
+        assert oracle.relative_error(got.right, want[1]) < 3 * (2 / 256) ** 0.5
+
+
 def test_a_long_side_keeps_its_diagonal(monkeypatch):
     case = problems.classifier()
     model = keras.models.clone_model(case.reader)
