@@ -6,6 +6,7 @@ from typing import Any
 
 from keras_ctk._callbacks.sampling import SamplingCallback
 from keras_ctk._data.batch import Batch, absent
+from keras_ctk._data.preprocessing import Preprocessed
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._sharpness.searches import CannotSearch
 
@@ -68,6 +69,8 @@ class Callback(SamplingCallback):
     def _measure(self, batches: list[Batch], is_all_data: bool) -> Estimate:
         parts = (tuple(None if absent(part) else part for part in batch[:3]) for batch in batches)
         try:
-            return self._function(self.model, parts, steps=len(batches), **self._options)
+            return self._function(
+                self.model, Preprocessed(parts), steps=len(batches), **self._options
+            )
         except CannotSearch:
             return Estimate(math.nan, math.nan)

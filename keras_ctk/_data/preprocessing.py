@@ -3,7 +3,7 @@
 It is applied while the data is read, so every derivative and XLA program starts at its outputs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,16 @@ import tensorflow as tf
 from keras_ctk._base.types import Nest
 from keras_ctk._data.arrays import as_batch
 from keras_ctk._data.batch import Batch, absent
+
+
+class Preprocessed(Iterator[Any]):
+    """Yields batches that have been through the preprocessor, and must not go through it again."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = iter(batches)
+
+    def __next__(self) -> Any:
+        return next(self._batches)
 
 
 @dataclass(frozen=True)
@@ -44,11 +54,18 @@ class Preprocessing:
         if not self.labelled:
             return batch._replace(x=as_batch(self.inputs(batch.x), None, None, None).x)
         parts = (None if absent(part) else part for part in batch[:3])
-        return as_batch(*self._called(*parts), None)
+        found = as_batch(*self._called(*parts), None)
+        if absent(batch.y) and not absent(batch.weight) and not absent(found.y):
+            raise ValueError(
+                "The model's preprocessor makes its own labels and weights, and would drop your "
+                "`sample_weight`. Leave it out, or pass tokens with their labels and weights."
+            )
+        return found
 
     def _called(self, *parts: Nest) -> tuple[Nest, Nest, Nest]:
         try:
             x, y, weight = tf.nest.map_structure(_tensor, parts)
+            x = tf.nest.map_structure(_pixels_as_floats, x)
             return keras.utils.unpack_x_y_sample_weight(self.function(x, y, weight))
         except (ValueError, TypeError, KeyError, tf.errors.OpError) as error:
             given = tf.nest.map_structure(lambda leaf: f"{leaf.dtype}{leaf.shape}", parts[0])
@@ -57,6 +74,11 @@ class Preprocessing:
                 "the model's own `predict` takes, with no value missing. If the inputs are "
                 f"preprocessed already, set `model.preprocessor = None`. It says: {error!s:.500}"
             ) from error
+
+
+def _pixels_as_floats(leaf: Any) -> Any:
+    """KerasHub rounds integer images after resizing them, but only outside a graph."""
+    return tf.cast(leaf, tf.float32) if leaf.dtype.is_integer and leaf.shape.rank == 4 else leaf
 
 
 def _tensor(leaf: Any) -> Any:

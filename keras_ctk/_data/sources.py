@@ -12,7 +12,7 @@ from keras_ctk._base import arguments
 from keras_ctk._data import iterables, pipelines
 from keras_ctk._data.arrays import as_batch, check_values
 from keras_ctk._data.batch import Batch, rebatch
-from keras_ctk._data.preprocessing import Preprocessing
+from keras_ctk._data.preprocessing import Preprocessed, Preprocessing
 
 EMPTY = (
     "The data is empty. Pass at least one example; if it comes from a generator, pass one that has "
@@ -57,6 +57,8 @@ def open_source(
         arguments.whole(steps_name, steps)
     if batch_size is not None:
         arguments.whole("batch_size", batch_size)
+    if isinstance(x, Preprocessed):
+        expected = replace(expected, preprocessing=None)
     elements = _stream(x, expected, labelled=y is not None)
     if elements is None:
         arrays = as_batch(x, y, weight, expected.count_in(x))

@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._network import internals
-from keras_ctk._network.preprocessor import is_tokenizer, preprocessor_layers
+from keras_ctk._network.preprocessor import is_tokenizer, preprocessor_layers, preprocessor_of
 
 _LORA = "keras_ctk_lora"
 
@@ -126,6 +126,27 @@ def check_adapted(layer: keras.Layer, state: Mapping[str, Array]) -> None:
             "when the file was saved, and loading does not change your model. Give it the same "
             "`adapt`, or use `keras.saving.load_model`."
         )
+
+
+def same_preprocessor(first: keras.Layer, second: keras.Layer) -> bool:
+    """Whether two models have preprocessors of equal settings and vocabulary, or both none."""
+
+    def description(model: keras.Layer) -> Any:
+        preprocessor = preprocessor_of(model)
+        if not isinstance(preprocessor, keras.Layer):
+            return preprocessor
+        files = {k: v for k, v in adapted_state(model).items() if k.startswith("tokenizer ")}
+        state = {
+            name: each.tobytes() for name, each in (files | adapted_state(preprocessor)).items()
+        }
+        settings = keras.tree.flatten_with_path(config_of(preprocessor))
+        return state, [
+            each
+            for each in settings
+            if each[0][-1] not in ("name", "shared_object_id") and "build_config" not in each[0]
+        ]
+
+    return bool(description(first) == description(second))
 
 
 def vocabularies(layer: keras.Layer) -> list[list[Any]]:

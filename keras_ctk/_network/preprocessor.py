@@ -22,8 +22,17 @@ def preprocessing_of(model: keras.Layer, labelled: bool = True) -> Preprocessing
 
 def preprocessor_layers(model: keras.Layer) -> list[keras.Layer]:
     """Returns the preprocessor and all layers in it. The model's `call` uses none of them."""
-    preprocessor = getattr(_task(model), "preprocessor", None)
+    preprocessor = preprocessor_of(model)
     return internals.all_layers(preprocessor) if isinstance(preprocessor, keras.Layer) else []
+
+
+def drop_preprocessor(model: keras.Layer) -> None:
+    if (task := _task(model)) is not None:
+        task.preprocessor = None
+
+
+def preprocessor_of(model: keras.Layer) -> Any:
+    return getattr(_task(model), "preprocessor", None)
 
 
 def is_tokenizer(layer: keras.Layer) -> bool:

@@ -225,7 +225,7 @@ def _default_specs(signature: Signature, is_saved_model: bool) -> Nest:
 def _input_specs(signature: Signature) -> Nest:
     """Returns the model's own inputs if it declares them, and otherwise those of `fit`.
 
-    An input that `fit` had as booleans stays boolean, since serving casts nothing.
+    An integer input that `fit` had as booleans, such as a padding mask, stays boolean.
     """
     model = signature.model
     if expected_inputs(model).names:
@@ -235,7 +235,7 @@ def _input_specs(signature: Signature) -> Nest:
         if isinstance(given, Mapping):
             given = [given[name] for name in expected_inputs(model).names]
         for n, leaf in enumerate(tf.nest.flatten(given)):
-            if leaf.dtype == bool:
+            if leaf.dtype == bool and specs[n].dtype.is_integer:
                 specs[n] = tf.TensorSpec(specs[n].shape, tf.bool, specs[n].name)
         return tf.nest.pack_sequence_as(declared, specs)
 

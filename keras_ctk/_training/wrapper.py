@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import keras
 
 from keras_ctk._network import copying
+from keras_ctk._network.preprocessor import drop_preprocessor
 from keras_ctk._network.suitability import check_model
 from keras_ctk._saving import file_format
 from keras_ctk._saving.stored_loss import restore_loss, stored_loss
@@ -61,7 +62,7 @@ class TrainingWrapper(TakesRawInputs):
             self._initial_epoch = None
 
     def export(self, *args: Any, **kwargs: Any) -> None:
-        """Exports the model itself.
+        """Exports the model itself. KerasHub leaves a task's preprocessor out of such a file.
 
         Args:
             *args: The arguments of `keras.Model.export`.
@@ -75,8 +76,10 @@ class TrainingWrapper(TakesRawInputs):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        config = file_format.unstamped(config)
+        stamped, config = config, file_format.unstamped(config)
         model = copying.from_config(config.pop("model"))
+        if file_format.ignores_preprocessor(stamped):
+            drop_preprocessor(model)
         restore_loss(model, config.pop("loss"))
         return cls(model, **config)
 

@@ -10,6 +10,7 @@ from keras_ctk._base.types import Nest
 from keras_ctk._data.batch import example_shapes
 from keras_ctk._data.seen import Seen
 from keras_ctk._decisions.scores import Scores
+from keras_ctk._network import copying
 from keras_ctk._network.model_structure import first_rows
 from keras_ctk._posterior.fitted import Fitted
 from keras_ctk._posterior.report import Report, mixture_report
@@ -160,6 +161,12 @@ def _check_members(members: Sequence[Any]) -> None:
             )
         if member._state.fitted is None:
             raise ValueError(f"{which} is not fitted. Call its `fit` first.")
+        if not copying.same_preprocessor(member.model, members[0].model):
+            raise ValueError(
+                f"{which} has another preprocessor than member 0 ({members[0].name!r}), and a "
+                "mixture preprocesses each input once. Mix models whose preprocessors have the "
+                "same settings and vocabulary."
+            )
         x = first_rows(members[0]._fitted().ensemble.signature.probe, 1)
         pairs = zip(_traits(member._fitted(), x), _traits(members[0]._fitted(), x), strict=True)
         for (what, own), (kind, first) in pairs:

@@ -18,7 +18,7 @@ from keras_ctk._likelihoods.families.custom import Custom, function_name
 from keras_ctk._network import copying
 from keras_ctk._network.call import PureModel
 from keras_ctk._network.model_structure import plain_outputs, same_outputs
-from keras_ctk._network.preprocessor import preprocessing_of
+from keras_ctk._network.preprocessor import drop_preprocessor
 from keras_ctk._network.subset import listed_variables
 from keras_ctk._network.suitability import check_model
 from keras_ctk._posterior.covariance import Groups
@@ -158,8 +158,8 @@ class StoredWrapper(Deciding):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         stamped, config = config, file_format.unstamped(config)
         model = copying.from_config(config["model"], custom_objects=custom_objects)
-        if file_format.ignores_preprocessor(stamped) and preprocessing_of(model):
-            model.preprocessor = None
+        if file_format.ignores_preprocessor(stamped):
+            drop_preprocessor(model)
         if config["inputs"] and not (model.built and len(model.weights) > max(config["trainable"])):
             model(_blank(config["inputs"]))
             copying.restore_lora(model, config["model"])

@@ -19,6 +19,7 @@ import pytest
 import tensorflow as tf
 
 import keras_ctk as ctk
+from keras_ctk._network import copying
 
 keras_hub = pytest.importorskip("keras_hub")
 
@@ -194,14 +195,23 @@ def test_flat_training_takes_strings_with_its_callbacks():
     np.testing.assert_allclose(*histories, rtol=1e-4)
 
 
+def test_training_on_tokens_takes_text_for_validation():
+    ewc = ctk.EWC(classifier(), strength=1.0)
+    loss = keras.losses.SparseCategoricalCrossentropy(True)
+    ewc.compile(keras.optimizers.SGD(0.0), loss, run_eagerly=True)
+    validation = TEXT[NEW], LABELS[NEW]
+    logs = ewc.fit(tokens(TEXT[NEW]), LABELS[NEW], verbose=0, validation_data=validation).history
+    np.testing.assert_allclose(logs["val_loss"], logs["loss"], 1e-5)
+
+
 IMAGES = RNG.integers(0, 256, (46, 4, 4, 3)).astype("uint8")
 PIXELS = (IMAGES.repeat(2, 1).repeat(2, 2) / 255 - 0.5).astype("float32")
 CLASSES = np.arange(46) % 2
 
 
-def new_image_classifier():
+def new_image_classifier(interpolation="nearest"):
     converter = keras_hub.layers.ViTImageConverter(
-        image_size=(8, 8), scale=1 / 255, offset=-0.5, interpolation="nearest"
+        image_size=(8, 8), scale=1 / 255, offset=-0.5, interpolation=interpolation
     )
     preprocessor = keras_hub.models.ViTImageClassifierPreprocessor(converter)
     backbone = keras_hub.models.ViTBackbone((8, 8, 3), 4, 1, 1, 4, 4)
@@ -239,9 +249,39 @@ def test_the_callback_measures_given_and_captured_images_alike():
         ctk.CSCallback(data, name=name, estimator="exact")
         for data, name in ((None, "captured"), (IMAGES[:8], "given"))
     ]
+    callbacks.append(ctk.sharpness.Callback(ctk.sharpness.ntk_trace, estimator="exact"))
     logs = model.fit(IMAGES[:8], CLASSES[:8], verbose=0, callbacks=callbacks).history
+    [(_, jacobian)] = oracle.linearise(model, PIXELS[:8], connectivity=False)
+    np.testing.assert_allclose(logs["ntk_trace"], np.sum(jacobian**2) / 8, 1e-3)
     [(_, jacobian)] = oracle.linearise(model, PIXELS[:8])
     np.testing.assert_allclose([logs["captured"], logs["given"]], np.sum(jacobian**2) / 8, 1e-3)
+
+
+def test_integer_pixels_are_not_rounded_and_a_mixture_needs_equal_preprocessors():
+    models = [new_image_classifier(each) for each in ("bilinear", "bilinear", "nearest")]
+    first, same, other = (exact(model, IMAGES[:20], CLASSES[:20]) for model in models)
+    wanted = models[0](tf.image.resize(IMAGES[40:], (8, 8)) / 255 - 0.5)
+    np.testing.assert_allclose(first.function_distribution(IMAGES[40:]).mean(), wanted, atol=1e-5)
+    mixed, *each = (
+        e.predict(IMAGES[40:], verbose=0) for e in (ctk.Mixture([first, same]), first, same)
+    )
+    np.testing.assert_allclose(mixed, np.mean(each, 0), atol=1e-5)
+    with pytest.raises(ValueError, match="another preprocessor"):
+        ctk.Mixture([first, other])
+
+
+def test_tokenizers_are_compared_by_their_vocabularies():
+    first, second = new_classifier(), new_classifier()
+    first.preprocessor(TEXT[NEW])
+    assert copying.same_preprocessor(first, second)
+    second.preprocessor.tokenizer.set_vocabulary(VOCABULARY[::-1])
+    assert not copying.same_preprocessor(first, second)
+
+
+def test_an_ewc_from_0_2_0_takes_preprocessed_images():
+    loaded = keras.saving.load_model(Path(__file__).parent / "format_2_ewc.keras")
+    wanted = loaded.model(PIXELS[:4])
+    np.testing.assert_allclose(loaded.predict(PIXELS[:4], verbose=0), wanted, atol=1e-5)
 
 
 def test_a_posterior_from_0_2_0_keeps_its_answers_for_preprocessed_images():
@@ -284,6 +324,8 @@ def test_a_language_model_gets_its_labels_and_weights_from_its_preprocessor(tmp_
     assert (
         oracle.relative_error(got[real[:, 1:]], np.einsum("ntkk->ntk", wanted)[real[:, 1:]]) < 2e-3
     )
+    with pytest.raises(ValueError, match="would drop your `sample_weight`"):
+        exact(model, SENTENCES[:10], sample_weight=np.ones(10))
     sharpness = (
         ctk.connectivity_sharpness(model, e, estimator="exact") for e in (SENTENCES[:10], x)
     )

@@ -292,3 +292,11 @@ def test_ewc_keeps_the_inner_models_loss():
         each.model.set_weights([w + 1 for w in each.model.get_weights()])
         penalties.append(float(each.penalty()))
     assert penalties[0] == penalties[1] > 0
+
+
+def test_an_input_that_is_declared_as_floats_is_served_so_after_a_fit_on_booleans(tmp_path):
+    bayes = ctk.ConnectivityLaplace(problems.regression().model, noise_scale=1.0, prior_scale=1.0)
+    x = problems.regression().x
+    problems.fit(bayes, x > 0, x[:, 0]).export(tmp_path, verbose=False)
+    module = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(module.serve(x)["mean"], bayes.predict(x, verbose=0), atol=1e-5)
