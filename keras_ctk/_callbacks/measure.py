@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_ctk._callbacks.sampling import SamplingCallback
-from keras_ctk._data.batch import Batch, absent
+from keras_ctk._data.batch import Batch
 from keras_ctk._data.preprocessing import Preprocessed
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._sharpness.searches import CannotSearch
@@ -67,10 +67,8 @@ class Callback(SamplingCallback):
         self._measure([batch], True)
 
     def _measure(self, batches: list[Batch], is_all_data: bool) -> Estimate:
-        parts = (tuple(None if absent(part) else part for part in batch[:3]) for batch in batches)
+        parts = Preprocessed(batch.parts for batch in batches)
         try:
-            return self._function(
-                self.model, Preprocessed(parts), steps=len(batches), **self._options
-            )
+            return self._function(self.model, parts, steps=len(batches), **self._options)
         except CannotSearch:
             return Estimate(math.nan, math.nan)

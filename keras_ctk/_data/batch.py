@@ -28,6 +28,12 @@ class Batch(NamedTuple):
         """What two batches must share to be joined."""
         return isinstance(self.x, dict), *example_shapes(self)
 
+    @property
+    def parts(self) -> tuple[Nest, Nest, Nest]:
+        """`(x, y, sample_weight)`, with None for an absent part."""
+        x, y, weight = (None if absent(part) else part for part in self[:3])
+        return x, y, weight
+
     def take(self, rows: Array | slice) -> "Batch":
         return Batch(*(_take(part, rows) for part in self))
 

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_ctk._data.arrays import as_batch
-from keras_ctk._data.batch import Batch, absent, rebatch
+from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.examples import open_examples
 from keras_ctk._data.pipelines import Expected, as_keras_batches
 from keras_ctk._data.sources import is_stream
@@ -73,8 +73,7 @@ def preprocessed_data(
 
 def as_parts(batch: Batch) -> tuple[Any, Any, Any]:
     """Returns `(x, y, sample_weight)` as Keras takes them."""
-    x, y, weight = (None if absent(e) else keras.tree.lists_to_tuples(e) for e in batch[:3])
-    return x, y, weight
+    return keras.tree.lists_to_tuples(batch.parts)
 
 
 def _parts(batch: Batch) -> Any:

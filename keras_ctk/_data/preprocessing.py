@@ -53,8 +53,7 @@ class Preprocessing:
             return batch
         if not self.labelled:
             return batch._replace(x=as_batch(self.inputs(batch.x), None, None, None).x)
-        parts = (None if absent(part) else part for part in batch[:3])
-        found = as_batch(*self._called(*parts), None)
+        found = as_batch(*self._called(*batch.parts), None)
         if absent(batch.y) and not absent(batch.weight) and not absent(found.y):
             raise ValueError(
                 "The model's preprocessor makes its own labels and weights, and would drop your "

@@ -14,6 +14,7 @@ from keras_ctk._base.types import Array, Verbose
 from keras_ctk._data.arrays import as_batch
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.names import keys_of
+from keras_ctk._data.preprocessing import Preprocessed
 from keras_ctk._labelling import labels_by_head
 from keras_ctk._monitoring import records
 from keras_ctk._monitoring.outputs import Output, Pending
@@ -108,7 +109,7 @@ class Monitor:
         self._stream = Stream.start(flat, self._limits, 1 + bool(fitted.familiarity), coverage)
         self._pending: collections.OrderedDict[int | str, Entry] = collections.OrderedDict()
         self._longest, self._lock = 1, threading.Lock()
-        probe = Inputs(fitted, first_rows(ensemble.signature.probe, 1), is_preprocessed=True)
+        probe = Inputs(fitted, Preprocessed([(first_rows(ensemble.signature.probe, 1),)]))
         self._like = tf.nest.map_structure(
             lambda _: 0, self._issue(self._stream, *self._batches(probe)[0])[1]
         )

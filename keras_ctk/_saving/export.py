@@ -228,12 +228,12 @@ def _input_specs(signature: Signature) -> Nest:
     An integer input that `fit` had as booleans, such as a padding mask, stays boolean.
     """
     model = signature.model
-    if expected_inputs(model).names:
+    if names := expected_inputs(model).names:
         declared = model.inputs[0] if len(model.inputs) == 1 else model.inputs
         declared = declared if isinstance(model, keras.Sequential) else model.input
         specs, given = list(map(_tensor_spec, tf.nest.flatten(declared))), signature.probe
         if isinstance(given, Mapping):
-            given = [given[name] for name in expected_inputs(model).names]
+            given = [given[name] for name in names]
         for n, leaf in enumerate(tf.nest.flatten(given)):
             if leaf.dtype == bool and specs[n].dtype.is_integer:
                 specs[n] = tf.TensorSpec(specs[n].shape, tf.bool, specs[n].name)

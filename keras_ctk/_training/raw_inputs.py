@@ -69,12 +69,13 @@ class TakesRawInputs(SafeSaving):
                 raise ValueError("`validation_split` is for arrays. Pass `validation_data`.")
             arrays = as_batch(*data, expected.count_in(data[0]))
             data, held_out = map(as_parts, split_arrays(arrays, given["validation_split"]))
+            given.update(zip(_DATA, data, strict=True))
         size, shuffle = given.get("batch_size"), is_training and given.get("shuffle", True)
         if (ready := preprocessed_data(data, expected, size, shuffle)) is not None:
             given = {name: each for name, each in given.items() if name not in _DATA} | {"x": ready}
             if is_training:
                 given["shuffle"] = False  # Keras warns that it cannot shuffle a dataset.
-        if held_out is not None and (ready is not None or given.get("validation_data") is not None):
+        if held_out is not None:
             parts = keras.utils.unpack_x_y_sample_weight(held_out)
             size = given.get("validation_batch_size") or size
             found = preprocessed_data(parts, expected, size, shuffle=False)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -12,13 +12,13 @@ from keras_ctk._base.types import Verbose
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.columns import check_columns
 from keras_ctk._data.names import keys_of
-from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.run import DEFAULT_BATCH_SIZE
 from keras_ctk._data.sources import Source, checked, open_source
 from keras_ctk._labelling import Labeller
 from keras_ctk._likelihoods.predictive import Prediction
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._network.preprocessor import preprocessing_of
 from keras_ctk._posterior.fitted import Fitted
 from keras_ctk._prediction.ensemble import Results, concatenate, in_pieces
 from keras_ctk._prediction.summaries import Predict, Result, Summary
@@ -36,7 +36,6 @@ class Inputs:
     verbose: Verbose = 0
     y: Any = None
     sample_weight: Any = None
-    is_preprocessed: bool = False
 
     def batches(self) -> Iterator[Batch]:
         """Returns one pass over the data, which refuses values that are unfit."""
@@ -112,7 +111,8 @@ class Inputs:
         return self.fitted.ensemble.signature.pack(per_head)
 
     def _on_tensors(self, summary: Summary[Result]) -> Results[Result]:
-        ensemble, preprocessing = self.fitted.ensemble, self._expected().preprocessing
+        ensemble = self.fitted.ensemble
+        preprocessing = preprocessing_of(ensemble.signature.model)
         if not tf.executing_eagerly():
             ensemble.check_unchanged()
             x = preprocessing.inputs(self.x) if preprocessing else self.x
@@ -128,15 +128,14 @@ class Inputs:
             tensors = [tf.stack(self.x)]
         x = tf.nest.pack_sequence_as(source.given.x, tensors)
         size = self.batch_size or DEFAULT_BATCH_SIZE
-        pieces = map(preprocessing.inputs, in_pieces(x, size)) if preprocessing else [x]
+        if preprocessing is None:
+            return ensemble.on_tensors(summary, x, size)
+        pieces = map(preprocessing.inputs, in_pieces(x, size))
         return concatenate([ensemble.on_tensors(summary, piece, size) for piece in pieces])
-
-    def _expected(self) -> Expected:
-        expected = expected_inputs(self.fitted.ensemble.signature.model)
-        return replace(expected, preprocessing=None) if self.is_preprocessed else expected
 
     def _open(self) -> Source:
         check_columns(self.x, self.fitted.columns)
         self.fitted.ensemble.check_unchanged()
-        data, expected = (self.x, self.y, self.sample_weight), self._expected()
+        data = self.x, self.y, self.sample_weight
+        expected = expected_inputs(self.fitted.ensemble.signature.model)
         return open_source(*data, expected=expected, steps=self.steps, batch_size=self.batch_size)
