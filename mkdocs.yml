@@ -90,4 +90,6 @@ nav:
       - benchmarks.md
       - reference.md
       - method.md
+      - algorithms.md
+      - formats.md
       - architecture.md
