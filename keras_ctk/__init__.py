@@ -17,6 +17,7 @@ from keras_ctk._callbacks.bound import BoundCallback
 from keras_ctk._callbacks.connectivity_sharpness import CSCallback
 from keras_ctk._continual.ewc import EWC
 from keras_ctk._curvature.fisher import fisher_diagonal
+from keras_ctk._decisions.top_classes import TopClasses
 from keras_ctk._distillation.fidelity import Fidelity
 from keras_ctk._kernels.matrix import connectivity_kernel, neural_tangent_kernel
 from keras_ctk._kernels.spectrum import Spectrum, kernel_spectrum
@@ -54,6 +55,7 @@ __all__ = [
     "SharpnessAware",
     "Spectrum",
     "Status",
+    "TopClasses",
     "Uncertainty",
     "bounds",
     "connectivity_kernel",

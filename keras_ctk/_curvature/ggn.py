@@ -103,6 +103,8 @@ class Curvature:
     Attributes:
         features: After `with_features`, the examples with the frozen prefix's features for inputs.
         totals: Empty, except in the result of `with_totals`.
+        scale: How many examples each one stands for, if `examples` is a sample of the data. It
+            applies to the totals' labels and loss and to the Kronecker factors, and nothing else.
     """
 
     linear: Linearisation
@@ -112,6 +114,7 @@ class Curvature:
     monitor: Monitor = field(default_factory=Monitor)
     features: Recording | None = None
     totals: Totals = field(default_factory=lambda: Totals(*np.zeros((3, 0))))
+    scale: float = 1.0
 
     def with_features(self) -> Self:
         """Runs the frozen prefix on all the examples once, if the network has one."""
@@ -225,8 +228,8 @@ class Curvature:
 
         return self.step(step, "vjp", key="label noise")
 
-    def with_totals(self) -> Self:
-        """Take one pass to add up the labels and the loss, and refuse data that is unfit."""
+    def summed(self) -> Totals:
+        """Takes one pass to add up the labels and the loss."""
 
         def step(feed: Feed, point: Point, noise: Tensor) -> Tensor:
             sums = []
@@ -243,7 +246,12 @@ class Curvature:
         size = self.lengthened(self.sizer.for_products())
         given = self.linear.point, np.ones(len(self.likelihoods))
         sums = total(self.plain_step(step, "totals"), self.batches(size), size, *given)
-        totals = Totals(*sums.numpy())
+        rows, labels, loss = sums.numpy()
+        return Totals(rows, self.scale * labels, self.scale * loss)
+
+    def with_totals(self) -> Self:
+        """Returns it with its `totals`, and refuses data that is unfit."""
+        totals = self.summed()
         if not np.isfinite(totals.loss).all():
             raise ValueError(
                 "The model's outputs are NaN or infinite on some examples. Check that the inputs "

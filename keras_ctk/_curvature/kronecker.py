@@ -102,9 +102,10 @@ def kronecker_factors(curvature: Curvature, noise: Array) -> list[Factors]:
         curvature.step(step, key="kronecker"),
     )
     sums: dict[str, Any] = dict.fromkeys(dtypes, 0)
+    share = passes / curvature.scale
     for _ in range(passes):
         found = total(compiled, curvature.batches(size), size, *given, rng=rng)
-        sums = {dtype: sums[dtype] + found[dtype].numpy() / passes for dtype in sums}
+        sums = {dtype: sums[dtype] + found[dtype].numpy() / share for dtype in sums}
 
     def take(dtype: str, shape: tuple[int, ...]) -> Array:
         part, sums[dtype] = np.split(sums[dtype], [math.prod(shape)])

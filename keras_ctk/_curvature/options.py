@@ -16,9 +16,10 @@ from keras_ctk._curvature.ggn import Curvature, Settings, SolverOptions
 from keras_ctk._data.batch import absent, rebatch
 from keras_ctk._data.examples import Examples, open_examples
 from keras_ctk._data.monitor import Monitor
-from keras_ctk._data.run import DEFAULT_BATCH_SIZE
+from keras_ctk._data.run import DEFAULT_BATCH_SIZE, SMALL_WORK
 from keras_ctk._jacobian.batch_sizer import BatchSizer
 from keras_ctk._jacobian.cache import structure_of
+from keras_ctk._jacobian.checks import CHECK_BYTES
 from keras_ctk._jacobian.linearisation import Linearisation, Space
 from keras_ctk._labelling import (
     Labeller,
@@ -85,7 +86,16 @@ class CurvatureOptions(SolverOptions):
         choose = partial(choice.choose_likelihood, outputs=self.outputs)
         likelihoods = list(known or map(choose, heads, given, losses, labels))
         outputs = sum(math.prod(head.shape) for head in heads)
-        likelihoods = [e.sized_for(outputs, structure.flow.multiplications) for e in likelihoods]
+        arguments.within_budget(
+            f"Checking a model with {outputs:,} outputs for each example",
+            CHECK_BYTES * outputs,
+            max(self.memory_budget, SMALL_WORK),
+            "Use shorter or smaller inputs",
+        )
+        likelihoods = [
+            each.sized_for(outputs, structure.flow.multiplications).for_width(head.width)
+            for each, head in zip(likelihoods, heads, strict=True)
+        ]
         if any(each.domain for each in likelihoods):
             found = plain_outputs(structure.pure, structure.pure.snapshot(), probe.x)
             triples = zip(likelihoods, heads, found, strict=True)

@@ -1,5 +1,6 @@
 """A fixed set of examples that can be passed over many times."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.recording import Recording
 from keras_ctk._data.sources import EMPTY, Source, checked, open_source
 
-_PROBE_SIZE = 32
+_PROBE_SIZE, _RUN = 32, 256
 _SUSPICIOUSLY_MANY_BATCHES = 100_000
 
 
@@ -106,6 +107,27 @@ class Examples:
         weight = self.probe.weight
         plain = isinstance(weight, np.ndarray) and weight.size == self.probe.size
         return self.total_weight if plain else self.count
+
+    def sample(self, count: int, rng: np.random.Generator) -> "Examples":
+        """Returns one random example from each of `count` equal runs of these examples.
+
+        The first pass over the result reads all of these, and keeps the sample for later passes.
+        """
+        edges = np.linspace(0, self.count, count + 1).round().astype(int)
+        rows = rng.integers(edges[:-1], edges[1:])
+
+        def chosen() -> Iterator[Batch]:
+            start = 0
+            for batch in rebatch(self, _RUN):
+                first, last = np.searchsorted(rows, [start, start + batch.size])
+                if first < last:
+                    yield batch.take(rows[first:last] - start)
+                start += batch.size
+
+        found, recording = copy.copy(self), functools.cache(lambda: Recording(chosen()))
+        found.count, found.arrays, found.given, found._total_weight = count, None, None, None
+        found._read, found._may_change, found._checksum = lambda: recording()(), False, 0
+        return found
 
     def draw(self, count: int, rng: np.random.Generator) -> Iterator[Batch]:
         """`count` examples, drawn independently in proportion to their weights and without them.

@@ -103,4 +103,7 @@ def _feeds(
         padded = batch if real.all() else batch.take(np.arange(length) * real)
         # Replicas get the whole feed, since workers compare it to refuse labels that differ.
         bare = step.inputs_only and step.replicas is None
-        yield batch, Feed(padded.x) if bare else Feed(*padded, real, seeds.key(rng))
+        if bare:
+            yield batch, Feed(padded.x, extra=padded.extra if step.reads_extra else ())
+        else:
+            yield batch, Feed(*padded, real, seeds.key(rng))

@@ -69,7 +69,10 @@ class Step:
         inputs_only: Whether it reads nothing of a feed but `x`. One graph then serves every batch
             size, with labels or without, unless there are replicas. Such a step is made anew for
             each prediction, so it shares the limit on compiled shapes with the earlier ones.
+        reads_extra: Whether such a step is given the feed's `extra` too.
     """
+
+    reads_extra = False
 
     def __init__(
         self,

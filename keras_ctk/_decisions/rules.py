@@ -73,24 +73,30 @@ class Decisions:
             each.region(found, limit) for each, limit, found in triples(predictions)
         ]
 
-    def regions_by_group(self, keys: Sequence[groups.Key], coverage: float, joint: bool) -> Rule:
-        """Returns the rule that gives each example the region of the group that its key names."""
+    def regions_by_group(
+        self, keys: Sequence[groups.Key], coverage: float, joint: bool
+    ) -> Callable[[list[Prediction], slice], list[Region]]:
+        """Returns the rule that gives the examples in some rows the regions of their groups."""
         arguments.fraction("coverage", coverage)
         arguments.one_of("joint", joint, (False, True))
         scores = self.required_scores("`groups`")
         if (known := scores.groups) is None:
             raise RuntimeError("`conformalize` had no groups. Call it with `groups=` too.")
 
-        def of_head(n: int, prediction: Prediction) -> Region:
-            family = self.ensemble.families[n]
-            kind, width = n, scores.heads[n].positions.shape[-1]
-            if joint and not family.classifies:
-                kind, width = -1, 1
-            limits = groups.thresholds(known, kind, width, keys, coverage)
-            shape = [len(keys), *[1] * (len(prediction.mean.shape) - 2), width]
-            return family.region(prediction, limits.reshape(shape[: len(prediction.mean.shape)]))
+        families = self.ensemble.families
+        limits = [
+            groups.thresholds(known, -1, 1, keys, coverage)
+            if joint and not family.classifies
+            else groups.thresholds(known, n, scores.heads[n].positions.shape[-1], keys, coverage)
+            for n, family in enumerate(families)
+        ]
 
-        return lambda predictions: [of_head(*pair) for pair in enumerate(predictions)]
+        def of_head(n: int, prediction: Prediction, rows: slice) -> Region:
+            rank, own = len(prediction.mean.shape), limits[n][rows]
+            shape = [len(own), *[1] * (rank - 2), own.shape[-1]]
+            return families[n].region(prediction, own.reshape(shape[:rank]))
+
+        return lambda found, rows: [of_head(n, each, rows) for n, each in enumerate(found)]
 
     def quantiles(self, q: Any) -> Rule:
         """Returns the rule that gives each head its quantiles at the levels `q`, or None."""

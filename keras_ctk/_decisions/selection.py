@@ -24,7 +24,7 @@ _BLOCK = 256
 
 def described(families: Sequence[Predictive], predictions: list[Prediction]) -> Batch:
     """Returns each example's features and uncertainty, from predictions that have features."""
-    features, values = predictions[0].features, []
+    features, values = predictions[0].features.last, []
     for family, found in zip(families, predictions, strict=True):
         shape = len(features), found.mask[0].size, -1
         mean, aleatoric, epistemic = (np.reshape(each, shape) for each in found[:3])

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._likelihoods.base import Likelihood
-from keras_ctk._network.last_hidden import at_every_position, with_layer_inputs
+from keras_ctk._network.last_hidden import Hidden, at_every_position, with_layer_inputs
 from keras_ctk._network.network import Forward, Network
 
 _MAX_LAYERS = 6
@@ -34,7 +34,7 @@ class Features(NamedTuple):
 
 def with_features(
     network: Network, likelihoods: Sequence[Likelihood], values: Sequence[Tensor], x: Nest
-) -> tuple[Forward, list[Tensor], list[Features]]:
+) -> tuple[Forward, Hidden, list[Features]]:
     """Returns a forward pass, and each head's last hidden features and `Features`."""
     pairs = zip(network.indices, network.variables, strict=True)
     kernels = [index for index, variable in pairs if len(variable.shape) > 1]
@@ -43,7 +43,7 @@ def with_features(
     earlier = [earlier[place] for place in places]
     small = [e for e in earlier if e.tensor.shape.rank == 2 and e.tensor.shape[1] <= _MAX_UNITS]
     found = []
-    heads = zip(network.structure.heads, likelihoods, forward.outputs, hidden, strict=True)
+    heads = zip(network.structure.heads, likelihoods, forward.outputs, hidden.heads, strict=True)
     for head, likelihood, f, last in heads:
         parts = [last, *(at_every_position(each.at_positions(f), f) for each in small)]
         if likelihood.classifies:

@@ -8,7 +8,7 @@ import numpy as np
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, JitCompile
 from keras_ctk._curvature.ggn import Settings
-from keras_ctk._data.batch import Batch, absent
+from keras_ctk._data.batch import Batch, absent, rebatch
 from keras_ctk._data.examples import Examples
 from keras_ctk._data.fingerprint import hashes
 from keras_ctk._data.monitor import Monitor
@@ -39,11 +39,10 @@ def distil(
     signature, flow = teacher.signature, teacher.signature.structure.flow
     if validation is not None and absent(validation.probe.y):
         raise ValueError("`validation_data` has no labels. Pass `(x_val, y_val)`, or leave it out.")
-    labeller = Labeller(signature, teacher.likelihoods)
-    tuned_on = posterior.with_validation(
-        Seen.of(example_hashes(labeller(b)) for b in validation or ())
-    )
     inputs = sample_inputs(batches, validation, teacher, rng)
+    labeller, size = Labeller(signature, teacher.likelihoods), settings.batch_size
+    labelled = map(labeller, rebatch(validation or (), size))
+    tuned_on = posterior.with_validation(Seen.of(map(example_hashes, labelled)))
     rows = sample_rows(*inputs, teacher, settings.batch_size, rng, monitor)
     heads, likelihoods, outputs = [], [], signature.output_size(signature.probe)
     for likelihood, (training, _) in zip(teacher.likelihoods, rows, strict=True):

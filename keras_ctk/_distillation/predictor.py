@@ -47,6 +47,7 @@ class DistilledPredictor:
 
     takes_derivatives = False
     has_joint_roots = False
+    gives_draws = False
 
     @property
     def network(self) -> Network:
@@ -69,14 +70,15 @@ class DistilledPredictor:
 
     def moments(self, x: Nest, tensors: Nest, request: Request) -> list[Moments]:
         values, heads, noises = tensors
-        forward, hidden, features = with_features(self.network, self.likelihoods, values, x)
+        forward, (hidden, tokens), features = with_features(
+            self.network, self.likelihoods, values, x
+        )
         found = []
         for n, (head, varying) in enumerate(zip(heads, noises, strict=True)):
             mean, root = head(features[n], forward.outputs[n])
             factor = varying.factors(hidden[n]) if varying else ()
-            found.append(
-                Moments(mean, root, forward.masks[n], factor, hidden[n], forward.native[n])
-            )
+            mask, native = forward.masks[n], forward.native[n]
+            found.append(Moments(mean, root, mask, factor, hidden[n], native, tokens))
         return found
 
     def compile(self, function: Callable[..., Nest], request: Request, key: Hashable) -> Step:

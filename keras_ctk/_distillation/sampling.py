@@ -25,6 +25,7 @@ from keras_ctk._distillation.head import Targets, is_centred
 from keras_ctk._jacobian.steps import plain_step
 from keras_ctk._likelihoods.base import Calibration, Likelihood
 from keras_ctk._likelihoods.classes import narrow_root
+from keras_ctk._likelihoods.many_classes import as_root
 from keras_ctk._network.heads import Head
 from keras_ctk._network.signature import Signature
 from keras_ctk._posterior.linearised import LinearisedPredictor
@@ -70,7 +71,7 @@ class _Untuned(Summary[_Gaussian]):
     def __call__(
         self, moments: Moments, head: Head, likelihood: Likelihood, calibration: Calibration
     ) -> _Gaussian:
-        root = moments.root
+        root = as_root(moments.root, moments.mean)
         if is_centred(likelihood):
             root -= tf.reduce_mean(root, -2, keepdims=True)
         root = narrow_root(root) if root.shape[-1] > _WIDEST_ROOT else root

@@ -1,5 +1,6 @@
 """How many examples a step on the network may take at once."""
 
+import math
 from dataclasses import dataclass
 
 from keras_ctk._base import arguments
@@ -8,6 +9,8 @@ from keras_ctk._jacobian.linearisation import Linearisation
 
 # Larger batches of per-example gradients, or of a tiny model, outgrow the processor's caches.
 _MOST_GRADIENT_BYTES, _MOST_CACHED_NUMBERS, _LONGEST_BATCH = 2**27, 2**22, 4096
+NUMBERS_FOR_A_LABEL = 12
+"""For each output: its one-hot label and the terms of its loss, some of them in float64."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,9 @@ class BatchSizer:
 
     def for_products(self, vectors: int = 0) -> int:
         """Returns the size for products with this many vectors. With none, it is a forward pass."""
-        return self._within(self.budget / 8, self.linear.flow.activations * (vectors + 2))
+        outputs = sum(math.prod(head.shape) for head in self.linear.structure.heads)
+        numbers = self.linear.flow.activations * (vectors + 2) + NUMBERS_FOR_A_LABEL * outputs
+        return self._within(self.budget / 8, numbers)
 
     def for_gradients(self, product: str) -> int:
         """Returns the size for a product that takes a gradient for each example."""

@@ -21,6 +21,8 @@ from keras_ctk._network.internals import all_layers
 from keras_ctk._network.model_structure import plain_outputs, same_outputs
 from keras_ctk._network.network import Network
 
+CHECK_BYTES = 160
+"""The memory that the checks need for each of an example's outputs."""
 _EXAMPLES = 4
 _SMALL = 0.02
 # Rounding can move a ReLU across its kink, or a window's maximum to another element.

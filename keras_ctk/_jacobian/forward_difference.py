@@ -4,6 +4,9 @@ Its error depends on the vectors. A posterior sample moves the weights much and 
 so the step is chosen, and checked, on the samples that it will be used for.
 """
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 
@@ -18,6 +21,7 @@ _STEPS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5)
 # An error of 5% in an image moves a variance by about 0.25%.
 _TOLERANCE = 0.05
 _VECTORS, _GROUPS = 8, 4
+_SIGNS = np.array([-1, 1], np.int8)
 # In a lighter network, or one of dense layers, forward mode is as quick.
 _FEWEST_MULTIPLICATIONS = 1e5
 
@@ -26,6 +30,16 @@ def forward_differences(
     products: Products, point: Point, x: Nest, vectors: Tensor, step: float
 ) -> list[Tensor]:
     """Inside a trace, with the shapes of the product `jvp`."""
+    one, network = one_difference(products, point, x, vectors, step), products.network
+    # Mapping over the vectors themselves would copy them all.
+    numbers, dtypes = tf.range(tf.shape(vectors)[0]), [network.dtype] * len(network.readings)
+    return tf.map_fn(one, numbers, fn_output_signature=dtypes, parallel_iterations=1)
+
+
+def one_difference(
+    products: Products, point: Point, x: Nest, vectors: Tensor, step: float
+) -> Callable[[Tensor], list[Tensor]]:
+    """Returns the function from a vector's number to its J v, for each head as (B, T, K)."""
     network, base = products.network, products.forward(point.values, x).outputs
     scale = step * point.scale
 
@@ -33,25 +47,28 @@ def forward_differences(
         moved = products.forward(move(network, point.values, vectors[number] * scale), x)
         return [(after - before) / step for after, before in zip(moved.outputs, base, strict=True)]
 
-    # Mapping over the vectors themselves would copy them all.
-    numbers, dtypes = tf.range(tf.shape(vectors)[0]), [network.dtype] * len(base)
-    return tf.map_fn(one, numbers, fn_output_signature=dtypes, parallel_iterations=1)
+    return one
 
 
 def is_faster(products: Products, flow: Flow) -> bool:
     """Never under XLA or on a GPU, whose rounding differs from that of the check."""
-    heavy = flow.multiplications - flow.factored >= _FEWEST_MULTIPLICATIONS
-    return heavy and not products.jit_compile and not has_gpu()
+    return is_heavy(flow) and not products.jit_compile and not has_gpu()
+
+
+def is_heavy(flow: Flow) -> bool:
+    """Whether forward mode takes much longer for each vector than a forward pass does."""
+    return flow.multiplications - flow.factored >= _FEWEST_MULTIPLICATIONS
 
 
 def best_step(products: Products, point: Point, probe: Nest, samples: Tensor) -> float:
     """The step that agrees best with reverse mode on the probe; 0 if none is close enough."""
     network, rng = products.network, np.random.default_rng(0)
-    order = np.linspace(0, len(tf.nest.flatten(probe)[0]) - 1, 4 * _GROUPS).astype(int)
+    count = len(tf.nest.flatten(probe)[0])  # A large network's probe has few examples.
+    order = np.linspace(0, count - 1, 4 * min(math.ceil(count / 4), _GROUPS)).astype(int)
     x = tf.nest.map_structure(lambda leaf: leaf[order], probe)
     base, vectors = products.forward(point.values, x), np.asarray(samples)[:_VECTORS]
     pairs = zip(base.outputs, base.masks, strict=True)
-    cotangents = [(mask * rng.choice([-1.0, 1.0], f.shape)).numpy() for f, mask in pairs]
+    cotangents = [mask.numpy() * rng.choice(_SIGNS, f.shape) for f, mask in pairs]
 
     def exact(example: int) -> Array:
         group = slice(example // 4 * 4, example // 4 * 4 + 4)  # The shape that has been traced.

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import keras
@@ -18,7 +18,7 @@ from keras_ctk._data.replicas import replicas_for
 from keras_ctk._data.step import XlaUse
 from keras_ctk._jacobian.cache import structure_of, traces_of
 from keras_ctk._jacobian.checks import check_same_function, move, typical_size
-from keras_ctk._jacobian.forward_difference import forward_differences
+from keras_ctk._jacobian.forward_difference import forward_differences, one_difference
 from keras_ctk._jacobian.products import Products
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._network.model_structure import (
@@ -100,7 +100,7 @@ class Linearisation:
         self.factors: list[float] | None = None
         shallow = set(indices) <= structure.last_layers() < structure.flow.reaching
         self.dense_uses = "jvp" if shallow and self.size <= _MOST_COLUMNS else "rows"
-        self._difference_step, self.xla_use = 0.0, XlaUse()
+        self._difference_step, self._by_rows, self.xla_use = 0.0, False, XlaUse()
 
     def now(self) -> Self:
         """Returns the same linearisation at the model's present weights."""
@@ -125,6 +125,10 @@ class Linearisation:
         """Returns a copy whose `jvp` is a forward difference with this step, unless that is 0."""
         return self._with(_difference_step=step)
 
+    def by_rows(self) -> Self:
+        """Returns a copy whose `jvp` multiplies the vectors by all of J."""
+        return self._with(_by_rows=True)
+
     def checked_on(self, x: Nest) -> Self:
         """Returns a copy that uses these inputs for the self-checks that are still to run."""
         given = self.products.jit_compile, self.point.values, x, self.products.passed()
@@ -147,9 +151,18 @@ class Linearisation:
         return self.products.forward(point.values, x)
 
     def jvp(self, point: Point, x: Nest, vectors: Tensor) -> list[Tensor]:
+        if self._by_rows:
+            vectors = tf.cast(vectors, self.dtype)
+            return [tf.einsum("btkp,sp->sbtk", each, vectors) for each in self.dense(point, x)]
         if self._difference_step:
             return forward_differences(self.products, point, x, vectors, self._difference_step)
         return self.products.route("jvp").function(point, x, tf.cast(vectors, self.dtype))
+
+    def one_jvp(self, point: Point, x: Nest, vectors: Tensor) -> Callable[[Tensor], list[Tensor]]:
+        """Returns the function from a vector's number to its part of `jvp`."""
+        if self._difference_step:
+            return one_difference(self.products, point, x, vectors, self._difference_step)
+        return lambda number: [each[0] for each in self.jvp(point, x, vectors[number][None])]
 
     def vjp(self, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
         return self.products.route("vjp").function(point, x, cotangents)

@@ -138,6 +138,7 @@ class Likelihood(Loss, Averaging, Predictive):
         ignore_class: A label that marks a position as having none, or a tuple of such labels.
         coordinates: If f is not the model's output itself, the map from that output to f.
         draws: For a classifier, how many points its probabilities are averaged over.
+        many_classes: Whether it predicts and is tuned as the module of that name describes.
     """
 
     name: ClassVar[str]
@@ -149,6 +150,7 @@ class Likelihood(Loss, Averaging, Predictive):
     ignore_class: Any = None
     coordinates: Callable[[Tensor], Tensor] | None = None
     draws: int = DRAWS
+    many_classes: bool = False
 
     @property
     def reads_logits(self) -> bool:
@@ -161,7 +163,8 @@ class Likelihood(Loss, Averaging, Predictive):
         return replace(made, ignore_class=tuple(made.ignore_class)) if listed else made
 
     def get_config(self) -> dict[str, Any]:
-        return {"ignore_class": self.ignore_class, "draws": self.draws}
+        config = {"ignore_class": self.ignore_class, "draws": self.draws}
+        return config | ({"many_classes": True} if self.many_classes else {})
 
     def with_argument(self, given: Any) -> Self:
         """Completes the result of `from_config` with what only the `likelihood` argument holds."""
@@ -169,6 +172,10 @@ class Likelihood(Loss, Averaging, Predictive):
 
     def sized_for(self, outputs: int, multiplications: float) -> Self:
         """Returns it with so few draws that averaging costs less than a network of this size."""
+        return self
+
+    def for_width(self, width: int) -> Self:
+        """Returns it in the form that suits an output with this many units."""
         return self
 
     def for_one_pass(self, outputs: int, multiplications: float, root_width: int) -> Self:

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import scipy.special
@@ -19,6 +20,7 @@ from keras_ctk._likelihoods.distributions import (
     PositionsPrediction,
     per_example,
 )
+from keras_ctk._likelihoods.many_classes import MANY_CLASSES, Draws
 from keras_ctk._likelihoods.mixture_distributions import log_mean
 from keras_ctk._likelihoods.predictive import Prediction, Region
 from keras_ctk._likelihoods.scores import hard, sums_before
@@ -35,43 +37,72 @@ class OverClasses(Classifier):
         moved = "its softmax is not over the last axis. End the model with a `Permute` layer"
         return None if classes_last else moved
 
+    def for_width(self, width: int) -> Self:
+        return replace(self, many_classes=width > MANY_CLASSES)
+
     def targets(self, y: Array, shape: tuple[int, ...], width: int) -> tuple[Array, Array]:
         return labels.class_probabilities(y, shape, self.ignore_class)
 
     def classes(self, targets: Array) -> Array:
         return targets.argmax(-1)[..., None]
 
+    def _calibrated(self, mean: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
+        """Returns the mean of the logits, and the factor that turns a change in f into theirs."""
+        gain, dtype = 1 / self.temperature(calibration), mean.dtype
+        centre = mean * tf.cast(gain, dtype) + tf.cast(calibration.bias, dtype)
+        return centre, tf.cast(calibration.spread * gain, dtype)
+
     def _logits(self, mean: Tensor, root: Tensor, calibration: Calibration, draws: int) -> Tensor:
         """Returns draws of the logits as (K, B, T, draws), since K is summed fastest there."""
-        dtype = mean.dtype
         if root.shape[-1] >= root.shape[-2]:  # A shift of all the logits changes no probability.
             root = narrow_root(root - tf.reduce_mean(root, -2, keepdims=True))
-        gain = 1 / self.temperature(calibration)
-        centre = mean * tf.cast(gain, dtype) + tf.cast(calibration.bias, dtype)
-        root = tf.cast(root, dtype) * tf.cast(calibration.spread * gain, dtype)
+        centre, gain = self._calibrated(mean, calibration)
+        root = tf.cast(root, mean.dtype) * gain
         points = np.vstack([np.ones(draws), even_draws(root.shape[-1], draws)])
         columns = tf.transpose(tf.concat([centre[..., None], root], -1), [2, 0, 1, 3])
-        return tf.einsum("kbtr,rd->kbtd", columns, tf.constant(points, dtype))
+        return tf.einsum("kbtr,rd->kbtd", columns, tf.constant(points, mean.dtype))
 
     def votes(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Tensor:
+        if isinstance(root, Draws):
+            (centre, gain), width = self._calibrated(mean, calibration), mean.shape[-1]
+            return root.averaged(
+                lambda f: tf.one_hot(tf.argmax(centre + gain * f, -1), width, dtype=f.dtype),
+                tf.zeros_like(mean),
+            )
         chosen = tf.argmax(self._logits(mean, root, calibration, DRAWS), 0)
         return tf.reduce_mean(tf.one_hot(chosen, mean.shape[-1], dtype=mean.dtype), -2)
 
     def predictive(self, mean: Tensor, root: Tensor, calibration: Calibration) -> Prediction:
+        if isinstance(root, Draws):
+            return self._one_draw_at_a_time(mean, root, calibration)
         logits = self._logits(mean, root, calibration, self.draws)
         logits -= tf.stop_gradient(tf.reduce_max(logits, 0))
         weights = tf.exp(logits)
         sums = tf.reduce_sum(weights, 0)
         log_sums, each = tf.math.log(sums), weights * (1 / sums)
-        probs = tf.reduce_mean(each, -1)
-        # Where the mean underflows, the mean of the logarithms is a lower bound that does not.
         bound = tf.reduce_mean(logits, -1) - tf.reduce_mean(log_sums, -1)
-        log_probs = tf.math.log(tf.maximum(probs, _LEAST))
-        log_probs = tf.transpose(tf.where(probs > _LEAST, log_probs, bound), [1, 2, 0])
+        log_probs = tf.transpose(_logarithm(tf.reduce_mean(each, -1), bound), [1, 2, 0])
         aleatoric = tf.reduce_mean(log_sums - tf.reduce_sum(each * logits, 0), -1, keepdims=True)
-        total = -tf.reduce_sum(tf.exp(log_probs) * log_probs, -1, keepdims=True)
-        epistemic = tf.nn.relu(total - aleatoric)
-        return Prediction(tf.exp(log_probs), aleatoric, epistemic, logits=log_probs)
+        return _prediction(log_probs, aleatoric)
+
+    def _one_draw_at_a_time(
+        self, mean: Tensor, root: Draws, calibration: Calibration
+    ) -> Prediction:
+        centre, gain = self._calibrated(mean, calibration)
+
+        def terms(change: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            logits = centre + gain * change
+            largest = tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
+            logits -= largest
+            weights = tf.exp(logits)
+            sums = tf.reduce_sum(weights, -1, keepdims=True)
+            probs, log_sums = weights / sums, tf.math.log(sums)
+            entropy = log_sums - tf.reduce_sum(probs * logits, -1, keepdims=True)
+            return probs, entropy, log_sums + largest
+
+        zero = tf.zeros_like(mean[..., :1])
+        probs, aleatoric, log_sums = root.averaged(terms, (tf.zeros_like(mean), zero, zero))
+        return _prediction(_logarithm(probs, centre - log_sums), aleatoric)
 
     def mix(self, members: Sequence[Prediction]) -> Prediction:
         logs = log_mean([each.logits for each in members])
@@ -107,6 +138,17 @@ class OverClasses(Classifier):
         if prediction.logits.shape.rank == 2:
             return categorical
         return per_example(PositionsPrediction, categorical, prediction.mask[..., 0])
+
+
+def _logarithm(probs: Tensor, mean_logarithm: Tensor) -> Tensor:
+    """Where the mean underflows, the mean of the logarithms is a lower bound that does not."""
+    return tf.where(probs > _LEAST, tf.math.log(tf.maximum(probs, _LEAST)), mean_logarithm)
+
+
+def _prediction(log_probs: Tensor, aleatoric: Tensor) -> Prediction:
+    probs = tf.exp(log_probs)
+    total = -tf.reduce_sum(probs * log_probs, -1, keepdims=True)
+    return Prediction(probs, aleatoric, tf.nn.relu(total - aleatoric), logits=log_probs)
 
 
 def narrow_root(root: Tensor) -> Tensor:

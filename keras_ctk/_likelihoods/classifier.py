@@ -33,7 +33,8 @@ class Classifier(Likelihood):
         return replace(self, draws=min(max(1 << (affordable.bit_length() - 1), fewest), DRAWS))
 
     def tuned_parameters(self, width: int) -> dict[str, bool]:
-        return {"temperature": False, "spread": False, "bias": True}
+        scales = {"temperature": False, "spread": False}
+        return scales if self.many_classes else scales | {"bias": True}
 
     def temperature(self, calibration: Calibration) -> Tensor:
         """Returns what the outputs are divided by to give the logits."""

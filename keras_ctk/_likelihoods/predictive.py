@@ -28,7 +28,7 @@ class Prediction(NamedTuple):
         votes: The chance that one draw from the posterior gives each answer.
         covariance: The covariance of each output with all the outputs of its example, without
             the noise.
-        features: The last hidden features, averaged over the positions, as (B, D).
+        features: The last hidden features, as a `Pooled`.
         members: For a mixture, the prediction of each member.
     """
 

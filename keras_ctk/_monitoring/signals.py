@@ -28,7 +28,7 @@ def input_scores(
     columns, trust = [np.prod(means, 0) ** (0.5 / len(means))], np.ones(count)
     if known:
         reference = known.references[0]
-        distances = reference.summary.distances(predictions[0].features).numpy()
+        distances = reference.distances(predictions[0].features).numpy()
         columns.append(distances.prod(1))
         angles = reference.scores[:, 1]
         limit = 1.001 * np.quantile(angles, 1 - _UNFAMILIAR, method="higher")

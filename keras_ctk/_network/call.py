@@ -14,10 +14,11 @@ import tensorflow as tf
 from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
+from keras_ctk._network.adapters import unmerged_call
 from keras_ctk._network.internals import MODEL_LOCK
 from keras_ctk._network.pooling import pooling_by_gathering
 from keras_ctk._network.resize import resizing_by_matrices
-from keras_ctk._network.time_distributed import call_of
+from keras_ctk._network.time_distributed import corrected_call
 
 
 class Called(NamedTuple):
@@ -97,6 +98,11 @@ class PureModel:
         return [owner[id(variable)] for variable in self.variables]
 
 
+def call_of(layer: keras.Layer) -> Callable[..., Nest]:
+    """Returns the call that `differentiable` gives the layer. Wrap this, and not `layer.call`."""
+    return corrected_call(layer) or unmerged_call(layer) or layer.call
+
+
 def replaced_call(layer: keras.Layer, call: Callable[..., Nest]) -> AbstractContextManager[None]:
     """Replace the layer's `call`, for calls from this thread."""
     return internals.replaced(layer, "call", call)
@@ -126,8 +132,8 @@ def differentiable(model: keras.Layer, zeroed: Sequence[int]) -> Iterator[None]:
         stack.enter_context(resizing_by_matrices())
         stack.enter_context(pooling_by_gathering(only_3d=True))
         for layer in internals.all_layers(model):
-            if isinstance(layer, keras.layers.TimeDistributed):
-                stack.enter_context(replaced_call(layer, call_of(layer)))
+            if own := corrected_call(layer) or unmerged_call(layer):
+                stack.enter_context(replaced_call(layer, own))
         for place, layer in enumerate(_recurrent_layers(model)):
             settings = {"use_cudnn": False, "zero_output_for_mask": place in zeroed or None}
             for name, value in settings.items():

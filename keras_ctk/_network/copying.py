@@ -17,6 +17,7 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._network import internals
+from keras_ctk._network.adapters import has_lora
 from keras_ctk._network.preprocessor import is_tokenizer, preprocessor_layers, preprocessor_of
 
 _LORA = "keras_ctk_lora"
@@ -60,10 +61,6 @@ def restore_lora(layer: keras.Layer, config: dict[str, Any]) -> None:
     # A config does not record either which sublayers were frozen around the adapters.
     for weight, flag in zip(layer.weights, config[_LORA]["trainable"], strict=False):
         weight.trainable = flag
-
-
-def has_lora(layer: keras.Layer) -> bool:
-    return bool(getattr(layer, "lora_enabled", False))
 
 
 def _lora_layers(layer: keras.Layer) -> list[keras.Layer]:

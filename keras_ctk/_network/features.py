@@ -16,7 +16,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._data.traced import Traced
 from keras_ctk._network import internals
-from keras_ctk._network.call import replaced_call
+from keras_ctk._network.call import call_of, replaced_call
 from keras_ctk._network.data_flow import Flow, ancestors, read_flow
 from keras_ctk._network.model_structure import ModelStructure
 
@@ -129,5 +129,5 @@ def _visiting(
 
     with contextlib.ExitStack() as stack:
         for layer, place in layers.items():
-            stack.enter_context(replaced_call(layer, visiting(place, layer.call)))
+            stack.enter_context(replaced_call(layer, visiting(place, call_of(layer))))
         yield

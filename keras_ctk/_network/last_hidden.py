@@ -11,12 +11,32 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
-from keras_ctk._network.call import replaced_call
+from keras_ctk._network.call import call_of, replaced_call
 from keras_ctk._network.network import Forward, Network
-from keras_ctk._network.time_distributed import call_of
+from keras_ctk._network.tokens import recording_tokens
 
 _MOST_FEATURES = 256
 """Of one layer's input. Of more, evenly spaced ones are taken."""
+
+
+class Hidden(NamedTuple):
+    """The last hidden features of a batch.
+
+    Attributes:
+        heads: For each head, (B, T, D): the last layers' inputs, the head's own outputs and, along
+            a sequence, the position.
+        tokens: For a Transformer that pools its tokens, their mean as (B, D), or else `()`.
+    """
+
+    heads: list[Tensor]
+    tokens: Tensor
+
+
+class Pooled(NamedTuple):
+    """One head's last hidden features as their mean over its positions, and `Hidden.tokens`."""
+
+    last: Tensor
+    tokens: Tensor
 
 
 class LayerInput(NamedTuple):
@@ -56,20 +76,14 @@ class LayerInput(NamedTuple):
         return tf.ensure_shape(found, [*f.shape[:2], width])
 
 
-def with_last_hidden(
-    network: Network, values: Sequence[Tensor], x: Nest
-) -> tuple[Forward, list[Tensor]]:
-    """A forward pass, and for each head the features at each of its positions: (B, T, D).
-
-    They are the last layers' inputs, the head's own outputs and, along a sequence, the position.
-    Only in a trace.
-    """
+def with_last_hidden(network: Network, values: Sequence[Tensor], x: Nest) -> tuple[Forward, Hidden]:
+    """Returns a forward pass with its last hidden features. It works only in a trace."""
     return with_layer_inputs(network, values, x, ())[:2]
 
 
 def with_layer_inputs(
     network: Network, values: Sequence[Tensor], x: Nest, indices: Sequence[int]
-) -> tuple[Forward, list[Tensor], list[LayerInput]]:
+) -> tuple[Forward, Hidden, list[LayerInput]]:
     """Also returns the other inputs of the layers that hold these variables, in order of use."""
     structure, pure = network.structure, network.structure.pure
     last = [id(pure.variables[i]) for i in sorted(structure.last_layers())]
@@ -95,6 +109,7 @@ def with_layer_inputs(
     with contextlib.ExitStack() as stack:
         for layer in held:
             stack.enter_context(replaced_call(layer, recording(layer, call_of(layer))))
+        tokens = stack.enter_context(recording_tokens(structure, x))
         forward = network(values, x)
     # Inner layers finish first. One that is called in a loop gives way to an outer one.
     usable = {
@@ -117,7 +132,8 @@ def with_layer_inputs(
         features.append(tf.concat(parts, -1))
     wanted, taken = set(holders(earlier)), {id(each.tensor) for each in hidden}
     others = {id(each.tensor): each for layer, each in usable.items() if layer in wanted}
-    return forward, features, [e for key, e in others.items() if e.batch_first and key not in taken]
+    unused = [each for key, each in others.items() if each.batch_first and key not in taken]
+    return forward, Hidden(features, tokens()), unused
 
 
 def at_every_position(features: Tensor, f: Tensor) -> Tensor:

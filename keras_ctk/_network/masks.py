@@ -19,8 +19,8 @@ from keras import layers
 
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
+from keras_ctk._network.call import call_of
 from keras_ctk._network.data_flow import SHAPE_OPS
-from keras_ctk._network.time_distributed import call_of
 
 _RECURRENT = (layers.RNN, layers.Bidirectional)
 _ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.Attention)

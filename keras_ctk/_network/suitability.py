@@ -8,8 +8,8 @@ import numpy as np
 from keras_ctk._base import arguments
 from keras_ctk._base.types import Tensor
 from keras_ctk._network import internals
+from keras_ctk._network.adapters import has_lora
 from keras_ctk._network.call import PureModel, describe
-from keras_ctk._network.copying import has_lora
 
 
 def check_model(model: keras.Model) -> None:

@@ -13,11 +13,11 @@ import tensorflow as tf
 from keras_ctk._base.types import Nest, Tensor
 
 
-def call_of(layer: keras.Layer) -> Callable[..., Nest]:
-    """The layer's `call`, corrected if it is that of `TimeDistributed`. Wrap this in its place."""
+def corrected_call(layer: keras.Layer) -> Callable[..., Nest] | None:
+    """Returns a corrected call if the layer's is that of `TimeDistributed`, and otherwise None."""
     if getattr(layer.call, "__func__", None) is keras.layers.TimeDistributed.call:
         return functools.partial(_over_any_length, layer, layer.call)
-    return layer.call
+    return None
 
 
 def _over_any_length(

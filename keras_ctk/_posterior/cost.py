@@ -1,8 +1,10 @@
 """What a fit will cost: as counts from sizes alone, and as seconds at given rates."""
 
+import math
 from typing import NamedTuple
 
 from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._jacobian.forward_difference import is_heavy
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._network.data_flow import Flow
 
@@ -11,6 +13,8 @@ GRADIENT = 3.0
 PER_EXAMPLE_GRADIENT = 8.0
 ELEMENTWISE = 50
 """How many operations of a matrix product take the time of moving one number through memory."""
+_FOR_A_LABEL = 20 * ELEMENTWISE
+"""Operations for each output in a pass, for its label and its likelihood."""
 _TUNING = 5e6
 """Operations for each validation logit, over all the steps of the search."""
 _TUNING_SECONDS = 1.5
@@ -41,6 +45,7 @@ class Cost(NamedTuple):
         steps: Calls of a traced function.
         traces: Work before the first step, in traces of the forward pass.
         memory: Bytes, besides a batch.
+        file: The bytes that the posterior adds to a saved model.
     """
 
     passes: int
@@ -49,6 +54,7 @@ class Cost(NamedTuple):
     steps: float
     traces: float
     memory: float
+    file: float
     prediction_forwards: float
     prediction_operations: float
 
@@ -72,7 +78,27 @@ class Cost(NamedTuple):
         if any(each.classifies for each in curvature.likelihoods):
             logits = min(validation * curvature.num_outputs, 2**17)
             tuning += _TUNING * logits * rates.operation
-        return forwards * rates.forward + self.operations * rates.operation + waiting + tuning
+        labels = (self.passes + 3) * curvature.examples.count * curvature.num_outputs
+        operations = self.operations + _FOR_A_LABEL * labels
+        return forwards * rates.forward + operations * rates.operation + waiting + tuning
+
+
+def forwards_by_rows(linear: Linearisation, samples: int) -> float:
+    """Returns what one prediction from samples costs by reverse mode, in forward passes.
+
+    That takes a gradient for each output, in place of a forward pass for each sample. The result is
+    infinite where the samples' way is faster, or where outputs have positions.
+    """
+    flow, heads = linear.flow, linear.structure.heads
+    if flow.loops or not is_heavy(flow) or linear.dense_uses != "rows":
+        return math.inf
+    if any(len(head.shape) > 1 or head.positions_last for head in heads):
+        return math.inf
+    rates = Rates.nominal(flow)
+    with_weights = linear.size * (2 * samples + 8 * ELEMENTWISE) * rates.operation / rates.forward
+    each = PER_EXAMPLE_GRADIENT if flow.convolutions else GRADIENT
+    forwards = sum(head.width for head in heads) * (each + with_weights)
+    return forwards if 1.5 * forwards < samples else math.inf
 
 
 def _share(linear: Linearisation) -> float:

@@ -14,7 +14,7 @@ from keras_ctk._posterior.covariance import Covariance, Solution
 from keras_ctk._posterior.diagnostics import warn_if_unsettled
 from keras_ctk._posterior.divergence import divergence
 from keras_ctk._posterior.fitted import Posterior
-from keras_ctk._posterior.linearised import LinearisedPredictor
+from keras_ctk._posterior.linearised import LinearisedPredictor, is_faster_by_rows
 from keras_ctk._posterior.mean_shift import check_shiftable, find_mode
 from keras_ctk._posterior.methods import METHODS
 from keras_ctk._posterior.noise.model import Noise
@@ -71,9 +71,10 @@ def untuned_predictor(
     heads = heads or [Candidate(Noise(), calibration_at(each)) for each in solution.scales.noise]
     noises, calibrations, _ = map(list, zip(*heads, strict=True))
     model, budget = (curvature.linear, curvature.likelihoods), curvature.settings.memory_budget
-    step = difference_step(curvature.linear, solution.covariance)
+    by_rows = is_faster_by_rows(curvature.linear, solution.covariance)
+    step = 0.0 if by_rows else difference_step(curvature.linear, solution.covariance)
     return LinearisedPredictor(
-        *model, solution.covariance, mean, calibrations, noises, budget, step
+        *model, solution.covariance, mean, calibrations, noises, budget, step, by_rows
     )
 
 
@@ -110,6 +111,7 @@ def posterior_of(
         xla=curvature.linear.xla_use.always,
         sampling_error=(2 * covariance.num_samples) ** -0.5 if covariance.num_samples else 0.0,
         tuned=False,
+        num_examples=curvature.examples.count,
         stored_inputs=sum(batch.size for batch in covariance.rows),
     )
     return Posterior(Ensemble(predictor), report)

@@ -8,7 +8,9 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.options import CurvatureOptions
 from keras_ctk._data.examples import Examples
 from keras_ctk._posterior.methods import METHODS, choose_method
+from keras_ctk._posterior.methods.kronecker import Kronecker
 from keras_ctk._posterior.prior import Prior
+from keras_ctk._posterior.subsampling import subsampled
 
 _ZERO_MEAN_RULES = ("evidence", "weight_decay")
 _RULES: dict[str, Any] = {"auto": "tuned", "evidence": "evidence"}
@@ -47,10 +49,16 @@ class PosteriorOptions(CurvatureOptions):
         rule = _RULES.get(self.prior_scale, "fixed")
         return Prior(scale, rule, zero_mean, will_be_tuned, is_for_bound)
 
-    def method_for(self, curvature: Curvature, validation: Examples | None) -> str:
+    def method_for(
+        self, curvature: Curvature, validation: Examples | None, is_for_bound: bool
+    ) -> tuple[str, Curvature]:
+        """Returns the method, and the curvature over the examples that it is to be fitted to."""
         if self.method != "auto":
-            return self.method
-        return choose_method(curvature, self.prior(), validation.count if validation else 0)
+            return self.method, curvature
+        method = choose_method(curvature, self.prior(), validation.count if validation else 0)
+        needs_all = is_for_bound or self.shift_mean or self.prior_scale in _ZERO_MEAN_RULES
+        is_sampled = METHODS[method] is Kronecker and not needs_all
+        return method, subsampled(curvature) if is_sampled else curvature
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,9 @@ class Report(Result):
         stored_features: How many validation examples `familiarity` holds the last hidden features
             of. It is 0 unless the posterior was loaded from a file of release 0.2.
         tuned: Whether `fit` had validation data. It is None if a loaded file does not record that.
+        variables: The paths of the variables that are uncertain, as `subset` selected them.
+        num_examples: How many examples the last `fit` or `update` computed the curvature from.
+            `method="auto"` may take a sample of large data. It is None if that is not recorded.
 
     Example:
         >>> import keras, numpy as np, keras_ctk as ctk
@@ -88,19 +91,29 @@ class Report(Result):
     noise_shape: Any = None
     stored_features: int = 0
     tuned: bool | None = None
+    variables: Sequence[str] = ()
+    num_examples: int | None = None
 
     def __str__(self) -> str:
-        fields = dataclasses.asdict(self).items()
+        fields = (dataclasses.asdict(self) | {"variables": in_brief(self.variables)}).items()
         return "\n".join(
             f"{name:<16}{value:.4g}" if isinstance(value, float) else f"{name:<16}{value}"
             for name, value in fields
         )
 
 
+def in_brief(paths: Sequence[str]) -> str:
+    """Returns the first and the last few of these variables' paths."""
+    if len(paths) <= 6:
+        return ", ".join(paths)
+    return ", ".join([*paths[:3], f"{len(paths) - 5} more", *paths[-2:]])
+
+
 def report_of(predictor: WithNoise, **fields: Any) -> Report:
     """With what the predictor says of each output."""
     calibrations, pack = predictor.calibrations, predictor.signature.pack
     heads = list(zip(predictor.likelihoods, calibrations, predictor.noises, strict=True))
+    fields.setdefault("variables", [variable.path for variable in predictor.network.variables])
     return Report(
         likelihood=pack([likelihood.name for likelihood in predictor.likelihoods]),
         noise_scale=pack(
@@ -123,6 +136,7 @@ def mixture_report(members: Sequence[Report], num_conformal: int) -> Report:
     fields: dict[str, Any] = dict.fromkeys(["prior_scale", *PER_OUTPUT])
     fields |= {name: rule(getattr(each, name) for each in members) for name, rule in rules.items()}
     fields |= {"likelihood": members[0].likelihood, "num_conformal": num_conformal}
+    fields["variables"] = list(dict.fromkeys(path for each in members for path in each.variables))
     return Report(method="mixture", **fields)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -13,13 +14,16 @@ from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._data.batch import Batch, example_shapes, rebatch
 from keras_ctk._data.run import SMALL_WORK, Feed, each
 from keras_ctk._data.step import Step
-from keras_ctk._likelihoods.base import domains
+from keras_ctk._likelihoods.base import Likelihood, domains
 from keras_ctk._likelihoods.mixture import mixture_of
 from keras_ctk._likelihoods.predictive import Prediction
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._network.network import ALTERED
 from keras_ctk._prediction.predictor import Predictor, Request
 from keras_ctk._prediction.summaries import Result, Summary
+
+_BYTES_WITH_DRAWS = 96
+"""For each output: the sums over the draws, the results, the labels and the making of a set."""
 
 Member = TypeVar("Member", bound=Predictor, covariant=True)
 Results = list[list[Result]]
@@ -51,6 +55,17 @@ class Ensemble(Generic[Member]):
         for member in self.members:
             total = count * len(self.members)
             summary.check_memory(total, outputs, member.root_width, member.memory_budget)
+
+    def check_kept(self, x: Nest, count: int, bytes_for_a_class: int) -> None:
+        """Refuses to keep something for each of many classes, for `count` examples like `x`."""
+        pairs = zip(self.likelihoods, self.signature.output_shapes(x), strict=True)
+        numbers = count * sum(math.prod(shape) for each, shape in pairs if each.many_classes)
+        arguments.within_budget(
+            f"A result for every class of {count:,} inputs",
+            numbers * bytes_for_a_class,
+            max(self.members[0].memory_budget, SMALL_WORK),
+            "Use `predict_top_k`, pass fewer inputs at a time",
+        )
 
     def tensors(self) -> list[Nest]:
         """Returns, for each member, all the tensors that its graph reads."""
@@ -118,11 +133,9 @@ class Ensemble(Generic[Member]):
     def _batch_size(self, summary: Summary[Any], request: Request, x: Nest, max_size: int) -> int:
         """Refuses inputs that the model cannot take, or that the memory budget cannot hold."""
         for member in self.members:
-            outputs, budget = member.signature.output_size(x), max(member.memory_budget, SMALL_WORK)
-            draws = max(likelihood.num_draws for likelihood in member.likelihoods)
-            needed = 24 * outputs * (member.root_width + summary.working_numbers(draws, outputs))
-            remedy = "Lower `num_samples`, use shorter or smaller inputs"
-            arguments.within_budget("One prediction", needed, budget, remedy)
+            heads = member.likelihoods, member.signature.output_shapes(x)
+            needed = prediction_bytes(summary, *heads, member.root_width, member.gives_draws)
+            check_one_prediction(needed, member.memory_budget)
             max_size = member.batch_size(x, request, needed, max_size)
         return max_size
 
@@ -138,12 +151,37 @@ class Ensemble(Generic[Member]):
         return results
 
 
+def prediction_bytes(
+    summary: Summary[Any],
+    likelihoods: Sequence[Likelihood],
+    shapes: Sequence[tuple[int, ...]],
+    root_width: int,
+    gives_draws: bool,
+) -> int:
+    """Returns the memory for one example with outputs of these shapes, besides the network's."""
+    sizes, draws = list(map(math.prod, shapes)), max(each.num_draws for each in likelihoods)
+    whole = 24 * (root_width + summary.working_numbers(draws, sum(sizes)))
+    with_draws = _BYTES_WITH_DRAWS if gives_draws and summary.takes_draws else whole
+    pairs = zip(likelihoods, sizes, strict=True)
+    return sum(size * (with_draws if each.many_classes else whole) for each, size in pairs)
+
+
+def check_one_prediction(needed: float, budget: float) -> None:
+    remedy = "Lower `num_samples`, use shorter or smaller inputs"
+    arguments.within_budget("One prediction", needed, max(budget, SMALL_WORK), remedy)
+
+
 def _step(member: Predictor, summary: Summary[Any], request: Request) -> Step:
     def summarise(feed: Feed, tensors: Nest, calibrations: Nest) -> list[Any]:
         moments = member.moments(feed.x, tensors, request)
+        if request.classes:
+            pairs = zip(moments, feed.extra, strict=True)
+            moments = [each._replace(classes=classes) for each, classes in pairs]
         return list(map(summary, moments, member.signature.heads, member.likelihoods, calibrations))
 
-    return member.compile(summarise, request, (summary, *member.likelihoods))
+    step = member.compile(summarise, request, (summary, *member.likelihoods))
+    step.reads_extra = request.classes
+    return step
 
 
 def _like_labels(y: Array, tensor: Tensor) -> Array:

@@ -19,10 +19,10 @@ from keras_ctk._base import seeds
 from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._base.warnings import warn
-from keras_ctk._data.batch import Batch, Reservoir, join
+from keras_ctk._data.batch import Batch, Reservoir, absent, join
 from keras_ctk._data.fingerprint import digest, hashes
 from keras_ctk._likelihoods.base import FEWEST_DRAWS, Likelihood, calibration_at
-from keras_ctk._network.last_hidden import mean_over_positions
+from keras_ctk._network.last_hidden import Pooled, mean_over_positions
 from keras_ctk._prediction.ensemble import Ensemble, Results
 from keras_ctk._prediction.feature_summary import FeatureSummary, summarise
 from keras_ctk._prediction.predictor import Predictor
@@ -49,6 +49,7 @@ class Reference:
             in another such order.
         data: A checksum of the examples in that order.
         has_examples: Whether it was read from format 2, and so holds single examples' features.
+        of_tokens: Whether the features are a Transformer's mean token, and not the last ones.
     """
 
     wide: Mapping[str, Array]
@@ -58,6 +59,7 @@ class Reference:
     distance_surprise: Array
     data: int
     has_examples: bool = False
+    of_tokens: bool = False
 
     @classmethod
     def of(
@@ -99,6 +101,7 @@ class Reference:
         if self.has_examples:
             return own | {"features": self.summary.centres, "largest": self.summary.scale}
         summary = {name: getattr(self.summary, name) for name in _SUMMARY}
+        own |= {"of_tokens": np.array(True)} if self.of_tokens else {}
         return (
             own | summary | {"surprise": self.surprise, "distance_surprise": self.distance_surprise}
         )
@@ -109,13 +112,18 @@ class Reference:
         scores, data = arrays["scores"], int(arrays["data"])
         if "features" not in arrays:
             summary = FeatureSummary(**{name: arrays[name] for name in _SUMMARY}, neighbour=1)
-            return cls(wide, summary, scores, arrays["surprise"], arrays["distance_surprise"], data)
+            surprises = arrays["surprise"], arrays["distance_surprise"]
+            return cls(wide, summary, scores, *surprises, data, of_tokens="of_tokens" in arrays)
         summary = FeatureSummary.of_format_2(arrays["features"], arrays["largest"])
         return cls(wide, summary, scores, *_own_surprises(scores), data, True)
 
+    def distances(self, features: Pooled) -> Tensor:
+        """Returns `FeatureSummary.distances` for the kind of features that it summarises."""
+        return self.summary.distances(features.tokens if self.of_tokens else features.last)
+
     def surprise_at(self, likelihoods: Sequence[Likelihood], heads: list[Uncalibrated]) -> Tensor:
         """Returns the surprise of each example in a batch of new ones."""
-        scores = self.summary.distances(heads[0].features)
+        scores = self.distances(heads[0].features)
         if self.wide:
             scores = tf.concat([scores, _uncertainties(self.wide, likelihoods, heads)], -1)
         # Only an export sees NaN, since it cannot refuse it.
@@ -184,7 +192,11 @@ class Collector:
 
     def result(self) -> Familiarity | None:
         kept = join(self._kept.batches())
-        return Familiarity([Reference.of(self._wide, *kept.x)]) if kept.size > 1 else None
+        if kept.size <= 1:
+            return None
+        (last, tokens), *rest = kept.x
+        reference = Reference.of(self._wide, last if absent(tokens) else tokens, *rest)
+        return Familiarity([replace(reference, of_tokens=not absent(tokens))])
 
 
 def pooled(members: Sequence[Familiarity | None]) -> Familiarity | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._data.step import Step
 from keras_ctk._likelihoods.base import Calibration, Likelihood
+from keras_ctk._network.last_hidden import Pooled, mean_over_positions
 from keras_ctk._network.signature import Signature
 
 
@@ -15,10 +16,13 @@ class Moments(NamedTuple):
     Attributes:
         mean: The outputs' mean, as (B, T, K).
         root: L, as (B, T, K, R), such that the covariance is LLᵀ. See `has_joint_roots`.
+            It is `Draws` where `gives_draws` says so; `as_root` makes a tensor of either.
         mask: (B, T, 1): 0 at the positions that the model masks, and 1 elsewhere.
         noise_factor: (B, T, K): a factor on σ, or `()` if σ is the same for all inputs.
         hidden: The last hidden features as (B, T, D), or `()` if they were not requested.
         native: The network's output in its own shape.
+        tokens: With `hidden`, the mean of a Transformer's tokens as (B, D), or else `()`.
+        classes: The labels' classes as (B, T, 1), where tuning needs them, or else `()`.
     """
 
     mean: Tensor
@@ -27,6 +31,11 @@ class Moments(NamedTuple):
     noise_factor: Tensor
     hidden: Tensor
     native: Tensor
+    tokens: Tensor = ()
+    classes: Tensor = ()
+
+    def pooled(self) -> Pooled:
+        return Pooled(mean_over_positions(self.hidden, self.mask), self.tokens)
 
 
 class Request(NamedTuple):
@@ -38,11 +47,13 @@ class Request(NamedTuple):
             A predictor that has no such form gives its usual root.
         exact: Whether the result is compared with a threshold, differentiated or exported.
             Otherwise a predictor may take a faster approximation that depends on the device.
+        classes: Whether each batch's `extra` holds, for each head, the `classes` of its moments.
     """
 
     hidden: bool = False
     for_tuning: bool = False
     exact: bool = True
+    classes: bool = False
 
 
 class Predictor(Protocol):
@@ -75,6 +86,10 @@ class Predictor(Protocol):
     @property
     def has_joint_roots(self) -> bool:
         """Whether a column of a root is the same random variable for all inputs and positions."""
+
+    @property
+    def gives_draws(self) -> bool:
+        """Whether the roots of the heads with `many_classes` are `Draws`."""
 
     def description(self) -> tuple[str, int, int]:
         """Returns its method's name, its number of samples, and its bytes without the network."""

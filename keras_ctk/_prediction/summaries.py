@@ -5,7 +5,7 @@ The results are arranged like the model's output, except for those of `KeepMomen
 
 import abc
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -15,10 +15,11 @@ from keras_ctk._data.batch import absent
 from keras_ctk._likelihoods.base import DRAWS, FEWEST_DRAWS, Calibration, Likelihood
 from keras_ctk._likelihoods.classes import narrow_root
 from keras_ctk._likelihoods.classifier import Classifier
+from keras_ctk._likelihoods.many_classes import LIKELIEST, as_root, sampled_classes
 from keras_ctk._likelihoods.predictive import Prediction
 from keras_ctk._likelihoods.symmetric import Symmetric
 from keras_ctk._network.heads import Head
-from keras_ctk._network.last_hidden import mean_over_positions
+from keras_ctk._network.last_hidden import Pooled
 from keras_ctk._prediction.predictor import Moments, Request
 
 Result = TypeVar("Result")
@@ -26,6 +27,9 @@ Result = TypeVar("Result")
 
 class Summary(abc.ABC, Generic[Result]):
     """A function of one head's moments. Summaries that are equal share their graphs."""
+
+    takes_draws: ClassVar[bool] = False
+    """Whether it can do without the whole root of a head that has `many_classes`."""
 
     def request(self) -> Request:
         return Request()
@@ -46,6 +50,8 @@ class Summary(abc.ABC, Generic[Result]):
 @dataclass(frozen=True)
 class Predict(Summary[Prediction]):
     """The predictive distribution. Each option adds the `Prediction`'s field of that name."""
+
+    takes_draws = True
 
     votes: bool = False
     covariance: bool = False
@@ -73,7 +79,7 @@ class Predict(Summary[Prediction]):
             aleatoric, epistemic = _like_output(found[1:3], moments, head, keep_units=False)
             shaped = shaped._replace(aleatoric=aleatoric, epistemic=epistemic)
         if self.features:
-            shaped = shaped._replace(features=mean_over_positions(moments.hidden, moments.mask))
+            shaped = shaped._replace(features=moments.pooled())
         return shaped
 
     def working_numbers(self, draws: int, outputs: int) -> int:
@@ -105,7 +111,7 @@ class Outputs(Summary[OutputGaussian]):
     def __call__(
         self, moments: Moments, head: Head, likelihood: Likelihood, calibration: Calibration
     ) -> OutputGaussian:
-        scale = _spread(moments.root, calibration)
+        scale = _spread(as_root(moments.root, moments.mean), calibration)
         if self.covariance == "diagonal":
             variance = tf.reduce_sum(tf.square(scale), -1)
             # The square root's gradient at zero is infinite, and would turn others into NaN.
@@ -125,27 +131,46 @@ class Outputs(Summary[OutputGaussian]):
 
 
 class Uncalibrated(NamedTuple):
-    """The fields of `Moments` with a root for tuning, and the hidden features' mean as (B, D)."""
+    """The fields of `Moments` with a root for tuning, and the pooled hidden features.
+
+    For a head with `many_classes`, `mean` and `root` have only each position's likeliest classes.
+
+    Attributes:
+        sampled: For such a head with labels, the mean, root and weights of `sampled_classes`.
+    """
 
     mean: Tensor
     root: Tensor
     mask: Tensor
     noise_factor: Tensor
-    features: Tensor
+    features: Pooled
+    sampled: tuple[Tensor, ...] = ()
 
 
 @dataclass(frozen=True)
 class KeepMoments(Summary[Uncalibrated]):
     """The moments before any calibration, which tuning and familiarity read."""
 
+    takes_draws = True
+
+    classes: bool = False
+
     def request(self) -> Request:
-        return Request(hidden=True, for_tuning=True)
+        return Request(hidden=True, for_tuning=True, classes=self.classes)
 
     def __call__(
         self, moments: Moments, head: Head, likelihood: Likelihood, calibration: Calibration
     ) -> Uncalibrated:
-        features = mean_over_positions(moments.hidden, moments.mask)
-        return Uncalibrated(*moments[:4], features)
+        found = Uncalibrated(*moments[:4], moments.pooled())
+        if not likelihood.many_classes:
+            return found
+        classes = tf.math.top_k(moments.mean, LIKELIEST).indices
+        if not absent(moments.classes):
+            classes, weights = sampled_classes(moments.mean, classes, moments.classes)
+        mean = tf.gather(moments.mean, classes, batch_dims=2)
+        root = as_root(moments.root, moments.mean, classes)
+        found = found._replace(mean=mean[:, :, :LIKELIEST], root=root[:, :, :LIKELIEST])
+        return found if absent(moments.classes) else found._replace(sampled=(mean, root, weights))
 
     def working_numbers(self, draws: int, outputs: int) -> int:
         return min(draws, FEWEST_DRAWS)

@@ -1,4 +1,4 @@
-"""A distilled model as JSON and groups of named arrays, and back. `docs/saving.md` lists them."""
+"""A distilled model as JSON and groups of named arrays, and back. `docs/formats.md` lists them."""
 
 from typing import Any
 

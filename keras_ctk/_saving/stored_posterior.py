@@ -1,4 +1,4 @@
-"""A fitted posterior as JSON and groups of named arrays, and back. `docs/saving.md` lists them."""
+"""A fitted posterior as JSON and named arrays, and back. `docs/formats.md` lists them."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from keras_ctk._jacobian.linearisation import Linearisation, Space
 from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.divergence import Divergence
 from keras_ctk._posterior.fitted import Posterior
-from keras_ctk._posterior.linearised import LinearisedPredictor
+from keras_ctk._posterior.linearised import LinearisedPredictor, is_faster_by_rows
 from keras_ctk._posterior.methods import restore
 from keras_ctk._posterior.options import PosteriorOptions
 from keras_ctk._posterior.report import report_of
@@ -75,8 +75,9 @@ def from_arrays(
     )
     step = facts.get("difference_step", 0.0) * is_faster(linear.products, linear.flow)
     scales = stored.calibrations, stored.noises
+    speed = step, not step and is_faster_by_rows(linear, covariance)
     predictor = LinearisedPredictor(
-        linear, stored.likelihoods, covariance, mean, *scales, options.memory_budget, step
+        linear, stored.likelihoods, covariance, mean, *scales, options.memory_budget, *speed
     )
     return Posterior(
         Ensemble(predictor),

@@ -1,6 +1,7 @@
-"""The part of a file that a posterior and a distilled model share. `docs/saving.md` lists it."""
+"""The part of a file that a posterior and a distilled model share. `docs/formats.md` lists it."""
 
 import contextlib
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -34,6 +35,8 @@ from keras_ctk._posterior.report import PER_OUTPUT
 from keras_ctk._prediction.familiarity import Familiarity, Reference
 from keras_ctk._saving import stored_inputs
 from keras_ctk._saving.file_format import INCLUDE_EXAMPLES, numbered
+
+_MOST_WITNESS_NUMBERS = 2**12
 
 
 class Stored(NamedTuple):
@@ -97,7 +100,7 @@ def to_arrays(fitted: Fitted, predictor: WithNoise) -> tuple[dict[str, Any], Gro
             for name, tensor in calibration._asdict().items()
         },
         **{f"noise{n}": noise.to_arrays() for n, noise in enumerate(predictor.noises)},
-        "witness": {str(n): output for n, output in enumerate(outputs)},
+        "witness": {str(n): _thinned(output) for n, output in enumerate(outputs)},
         "inputs": {},
         "seen": fitted.seen.to_arrays(),
         "tuned_on": fitted.tuned_on.to_arrays(),
@@ -128,7 +131,9 @@ def from_arrays(
     pure = PureModel(model, masks.zeroed)
     x = stored_inputs.decode(facts["witness"], groups["inputs"])
     values = _values(pure, numbered(groups["weights"]))
-    if not same_outputs(numbered(groups["witness"]), plain_outputs(pure, values, x), 1e-2):
+    pair = numbered(groups["witness"]), plain_outputs(pure, values, x)
+    witnessed, found = (list(map(_thinned, outputs)) for outputs in pair)
+    if not same_outputs(witnessed, found, 1e-2):
         raise ValueError(
             f"Given the stored weights, the model {model.name!r} is not the function that the "
             "posterior was fitted to. Build it with the same layers and the same `adapt`."
@@ -164,6 +169,12 @@ def from_arrays(
     state["guarantee_ended"] = facts.get("guarantee_ended", False)
     chosen = [model.weights[n] for n in facts["chosen"]]
     return Stored(structure, x, values, chosen, readings, likelihoods, calibrations, noises, state)
+
+
+def _thinned(output: Array) -> Array:
+    """Returns evenly spaced numbers of a large output, which are enough to recognise a model."""
+    stride = math.ceil(output.size / _MOST_WITNESS_NUMBERS)
+    return output if stride <= 1 else output.ravel()[::stride]
 
 
 def _values(pure: PureModel, weights: list[Array]) -> list[Tensor]:

@@ -9,12 +9,12 @@ from typing import Any
 import keras
 
 from keras_ctk._base.warnings import warn
-from keras_ctk._network import copying, internals
+from keras_ctk._network import adapters, internals
 from keras_ctk._saving import file_format
 
 
 def lora_layers(model: keras.Model) -> list[keras.Layer]:
-    return [layer for layer in internals.all_layers(model) if copying.has_lora(layer)]
+    return [layer for layer in internals.all_layers(model) if adapters.has_lora(layer)]
 
 
 class UnmergedLora(keras.Layer):

@@ -12,14 +12,15 @@ import keras
 import numpy as np
 
 from keras_ctk._base import arguments
-from keras_ctk._base.types import Array, Verbose
+from keras_ctk._base.types import Array, Tensor, Verbose
 from keras_ctk._bounds.errors import position_shares
 from keras_ctk._bounds.independence import check_not_repeated
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.seen import Seen, example_hashes
 from keras_ctk._decisions import selection
 from keras_ctk._decisions.scores import Scores, collect
-from keras_ctk._likelihoods.predictive import Region
+from keras_ctk._decisions.top_classes import TopClasses, top_classes
+from keras_ctk._likelihoods.predictive import Prediction, Region
 from keras_ctk._likelihoods.scores import Scored
 from keras_ctk._posterior.fitted import Fitted
 from keras_ctk._prediction.summaries import KeepMoments, Predict
@@ -27,6 +28,9 @@ from keras_ctk._saving.export import Served, export
 from keras_ctk._wrappers.inputs import Inputs
 from keras_ctk._wrappers.posterior_layer import PosteriorLayer
 from keras_ctk._wrappers.predicting import Predicting
+
+_SET_BYTES = 3
+"""For each class: in its batch's set, in the joined sets, and in their NumPy array."""
 
 
 class Deciding(Predicting):
@@ -214,6 +218,61 @@ class Deciding(Predicting):
             raise ValueError("Sets are for classifiers. For regression, use `predict_interval`.")
         return inputs.pack(_field(_regions(inputs, groups, coverage, by_class=by_class), "set"))
 
+    def predict_top_k(
+        self,
+        x: Any,
+        k: int = 5,
+        *,
+        coverage: float | None = None,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        verbose: Verbose = "auto",
+    ) -> Any:
+        """Returns the k likeliest classes of each example or token, with their probabilities.
+
+        It keeps nothing of the other classes, so it suits an output over a large vocabulary.
+
+        Args:
+            x: The inputs, in any form that `fit` takes. Labels in a dataset are ignored.
+            k: How many classes to return, or all of them if there are fewer.
+            coverage: If it is given, the result also has the size of each set of `predict_set`.
+            batch_size: The most examples to compute on at once. Defaults to 512, or fewer if
+                memory requires it.
+            steps: How many batches to read. Data that never ends needs it.
+            verbose: 0 for no progress bar. By default one appears after two seconds.
+
+        Returns:
+            A `TopClasses` of NumPy arrays. A model with several outputs gets one for each, in their
+            structure, with None for an output that does not choose one class among several.
+
+        Raises:
+            RuntimeError: If the wrapper is not fitted, or `coverage` is given and its guarantee has
+                ended.
+            ValueError: If no output chooses one class among several.
+
+        Example:
+            >>> top = classifier.predict_top_k(np.array([[-3.0], [3.0]]), k=1)
+            >>> top.classes.tolist(), top.probabilities.round(1).tolist()
+            ([[0], [1]], [[1.0], [1.0]])
+        """
+        arguments.whole("k", k)
+        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
+        chooses = [e.classifies and not e.binary for e in inputs.fitted.ensemble.families]
+        if not any(chooses):
+            raise ValueError(
+                "`predict_top_k` is for classifiers that choose one class among several, as with a "
+                "softmax. For a regression or a sigmoid, use `predict`."
+            )
+        rule = None if coverage is None else inputs.fitted.decisions.regions(coverage)
+
+        def fields(predictions: list[Prediction], _: slice) -> list[list[Tensor]]:
+            regions = rule(predictions) if rule else [None] * len(chooses)
+            triples = zip(predictions, regions, chooses, strict=True)
+            return [top_classes(p, k, region) if wanted else [] for p, region, wanted in triples]
+
+        found = inputs.mapped(fields, exact=rule is not None)
+        return inputs.pack([TopClasses(*each) if each else None for each in found])
+
     def accept(
         self,
         x: Any,
@@ -251,7 +310,8 @@ class Deciding(Predicting):
             [False, True]
         """
         inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
-        return np.asarray(inputs.fitted.decisions.acceptance(risk, delta)(inputs.predictions()))
+        rule = inputs.fitted.decisions.acceptance(risk, delta)
+        return np.asarray(inputs.mapped(lambda predictions, _: rule(predictions), True))
 
     def familiarity(
         self,
@@ -456,13 +516,13 @@ def _regions(
     decisions = inputs.fitted.decisions
     if groups is None:
         rule = decisions.regions(coverage, joint, by_class)
-    elif by_class:
+        return list(inputs.mapped(lambda predictions, _: rule(predictions), True, _SET_BYTES))
+    if by_class:
         raise ValueError(
             "The coverage holds for each class or for each group. Pass one of the two."
         )
-    else:
-        rule = decisions.regions_by_group(inputs.keys(groups), coverage, joint)
-    return list(rule(inputs.predictions()))
+    by_group = decisions.regions_by_group(inputs.keys(groups), coverage, joint)
+    return list(inputs.mapped(by_group, True, _SET_BYTES))
 
 
 def _scores(inputs: Inputs, groups: Any, seed: int) -> tuple[Scores, int]:

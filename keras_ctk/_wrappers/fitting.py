@@ -28,7 +28,7 @@ from keras_ctk._posterior import diagnostics
 from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.fitted import Fitted, Posterior
 from keras_ctk._posterior.fitting import fit_posterior, with_kl
-from keras_ctk._posterior.plan import Plan, plan_fit
+from keras_ctk._posterior.plan import Plan, check_predictable, plan_fit
 from keras_ctk._posterior.prior import from_weight_decay
 from keras_ctk._posterior.updating import update_posterior
 from keras_ctk._saving import stored_posterior
@@ -160,20 +160,24 @@ class Wrapper(StoredWrapper):
         )
         # This also refuses bad validation labels now, and not after the solve.
         tuned_on = curvature.seen(validation) if validation else Seen()
-        curvature = replace(curvature, labeller=labeller).with_features().with_totals()
+        whole = replace(curvature, labeller=labeller)
+        method, curvature = options.method_for(whole, validation, self._needs.kl)
+        check_predictable(curvature, method)
+        seen = whole.seen()
+        curvature = curvature.with_features().with_totals()
         if self._needs.kl:
             check_boundable(curvature)
         prior = options.prior(will_be_tuned=validation is not None, is_for_bound=self._needs.kl)
         if options.prior_scale == "weight_decay":
             curvature, prior = from_weight_decay(curvature, prior)
-        method = options.method_for(curvature, validation)
+        sample = f"{curvature.examples.count:,} of " * (curvature.scale > 1)
         progress.begin(
             f"Fitting the posterior over {curvature.linear.size:,} weights to "
-            f"{curvature.examples.count:,} examples: method {method}, likelihood "
+            f"{sample}{whole.examples.count:,} examples: method {method}, likelihood "
             + ", ".join(each.name for each in curvature.likelihoods)
         )
         fitted, scales = fit_posterior(curvature, prior, method, options.shift_mean, validation)
-        fitted = replace(fitted, seen=curvature.seen(), tuned_on=tuned_on)
+        fitted = replace(fitted, seen=seen, tuned_on=tuned_on)
         if validation is None:
             diagnostics.warn_about_noise(curvature, scales)
             diagnostics.warn_if_underconfident(curvature, prior, fitted.predictor)
@@ -207,7 +211,7 @@ class Wrapper(StoredWrapper):
             validation_split: As for `fit`.
             steps_per_epoch: As for `fit`.
             validation_steps: As for `fit`.
-            **others: The other arguments of `fit`, which make no difference to the plan.
+            **others: The other arguments of `fit`. Only `class_weight` bears on the plan.
 
         Returns:
             A `Plan`, which prints as a table of the time and memory that each method needs.
@@ -226,7 +230,9 @@ class Wrapper(StoredWrapper):
             data, validation_data, validation_split, self._expected_inputs(), batch_size, *steps
         )
         curvature = self._curvature(examples, batch_size, Monitor(), check=False)
-        return plan_fit(curvature, self._setup.options, validation)
+        labeller = replace(curvature.labeller, class_weight=others.get("class_weight"))
+        curvature = replace(curvature, labeller=labeller)
+        return plan_fit(curvature, self._setup.options, validation, self._needs.kl)
 
     @full_float32()
     def update(

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from keras_ctk._base.types import Verbose
+from keras_ctk._base.types import Nest, Verbose
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.columns import check_columns
 from keras_ctk._data.names import keys_of
@@ -46,9 +47,13 @@ class Inputs:
         summary: Summary[Result],
         *,
         exact: bool = True,
+        kept_bytes: int = 0,
         on_batch_begin: Callable[[int], None] = lambda number: None,
     ) -> Iterator[tuple[Batch, Results[Result]]]:
-        """Yields each batch with its results as NumPy arrays, behind a progress bar."""
+        """Yields each batch with its results as NumPy arrays, behind a progress bar.
+
+        `kept_bytes` is what the caller keeps for each number of an output with many classes.
+        """
         source, ensemble, numbers = self._open(), self.fitted.ensemble, itertools.count()
 
         def begin(batch: Batch) -> Batch:
@@ -62,9 +67,13 @@ class Inputs:
         if source.given is not None:
             count = source.given.size
             ensemble.check_memory(summary, count)
+            ensemble.check_kept(first.x, count, kept_bytes)
         batches = itertools.chain([first], batches)
         results = ensemble.stream(summary, batches, size, exact=exact, before_batch=begin)
-        yield from bars.track(results, count)
+        done = 0
+        for batch, found in bars.track(results, count):
+            ensemble.check_kept(batch.x, done := done + batch.size, kept_bytes)
+            yield batch, found
         bars.end_phase()
 
     def results(self, summary: Summary[Result], *, exact: bool = True) -> Results[Result]:
@@ -74,7 +83,8 @@ class Inputs:
         if self.steps is None and any(isinstance(p, tf.Tensor | tf.Variable) for p in parts):
             return self._on_tensors(summary)
         found, count = [], 0
-        for batch, results in self.stream(summary, exact=exact):
+        kept_bytes = 16 * len(ensemble.members)
+        for batch, results in self.stream(summary, exact=exact, kept_bytes=kept_bytes):
             found.append(results)
             count += batch.size
             ensemble.check_memory(summary, count)
@@ -83,6 +93,24 @@ class Inputs:
     def predictions(self, *, exact: bool = True) -> list[Prediction]:
         """Returns each head's prediction for all examples."""
         return self.fitted.ensemble.mix(self.results(Predict(), exact=exact))
+
+    def mapped(
+        self, function: Callable[[list[Prediction], slice], Nest], exact: bool, kept_bytes: int = 0
+    ) -> Nest:
+        """Returns a function of the predictions and their rows, as NumPy arrays.
+
+        With many classes it is applied to each batch, so that the probabilities are not all kept.
+        """
+        ensemble = self.fitted.ensemble
+        if not any(each.many_classes for each in ensemble.likelihoods):
+            found = function(self.predictions(exact=exact), slice(None))
+        else:
+            parts, end = [], 0
+            for batch, results in self.stream(Predict(), exact=exact, kept_bytes=kept_bytes):
+                predictions = ensemble.mix(tf.nest.map_structure(tf.constant, results))
+                parts.append(function(predictions, slice(end, end := end + batch.size)))
+            found = concatenate(parts)
+        return tf.nest.map_structure(np.array, found)
 
     def scored(self) -> Iterator[tuple[Batch, list[Scored]]]:
         """Yields each batch with each head's prediction beside its labels."""

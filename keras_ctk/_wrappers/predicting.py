@@ -211,6 +211,8 @@ class Predicting(SafeSaving):
         Raises:
             RuntimeError: If the wrapper is not fitted, or its model has changed since `fit`.
             ValueError: If the model cannot take `x`, or gives NaN on it.
+            MemoryError: If the probabilities of thousands of classes would not fit in
+                `memory_budget`. Use `predict_top_k` then.
 
         Example:
             >>> bayes.predict(np.array([[1.0], [3.0]]), verbose=0).tolist()
@@ -220,7 +222,7 @@ class Predicting(SafeSaving):
         ensemble, listeners = inputs.fitted.ensemble, self._listeners(callbacks, verbose)
         listeners.on_predict_begin()
         begin, parts = listeners.on_predict_batch_begin, []
-        batches = inputs.stream(Predict(), exact=False, on_batch_begin=begin)
+        batches = inputs.stream(Predict(), exact=False, kept_bytes=12, on_batch_begin=begin)
         for step, (_, results) in enumerate(batches):
             parts.append([np.asarray(each.mean) for each in ensemble.mix(results)])
             listeners.on_predict_batch_end(step, {"outputs": ensemble.signature.pack(parts[-1])})
@@ -300,9 +302,7 @@ class Predicting(SafeSaving):
             100
         """
         inputs = Inputs(self._fitted(), x, batch_size, steps, verbose)
-        parts = [
-            (p.aleatoric.numpy(), p.epistemic.numpy()) for p in inputs.predictions(exact=False)
-        ]
+        parts = inputs.mapped(lambda heads, _: [(p.aleatoric, p.epistemic) for p in heads], False)
         return inputs.pack([Uncertainty(noise + own, noise, own) for noise, own in parts])
 
     def evaluate(

@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras_ctk._base.arguments import size_in_words
 from keras_ctk._base.results import as_text
 from keras_ctk._posterior.fitted import Fitted
+from keras_ctk._posterior.report import in_brief
 
 _TUNED = {True: "on validation data", False: "no", None: "not recorded in its file"}
 
@@ -19,6 +20,7 @@ def summary_lines(fitted: Fitted) -> list[str]:
         "Converged": None if report.converged else f"no; the residual is {report.residual:.2g}",
         "Likelihood": report.likelihood,
         "Uncertain weights": f"{report.num_weights:,}",
+        "Variables": in_brief(report.variables),
         "Memory": size_in_words(sum(sizes)),
         "Prior scale": report.prior_scale,
         "Spread": report.spread,

@@ -4,11 +4,13 @@ import keras
 import numpy as np
 import problems
 import pytest
+import tensorflow as tf
 import zoo
 from keras import layers
 
 import keras_ctk as ctk
 from keras_ctk._network import copying
+from keras_ctk._network.call import PureModel
 from keras_ctk._network.suitability import check_adapters
 
 pytestmark = pytest.mark.xdist_group("lora_inside_attention")
@@ -83,3 +85,32 @@ def test_lora_inside_a_model_that_only_a_call_builds(tmp_path):
     problems.fit(bayes, x, zoo.normal(2)).save(tmp_path / "a.keras")
     loaded = keras.saving.load_model(tmp_path / "a.keras", {"Subclassed": Subclassed})
     np.testing.assert_allclose(problems.variance(loaded, x), problems.variance(bayes, x), rtol=1e-5)
+
+
+ADAPTED = {
+    "Dense": lambda: (layers.Dense(6, "tanh"), zoo.normal(4, 5)),
+    "EinsumDense": lambda: (
+        layers.EinsumDense("abc,cde->abde", (4, 3, 6), "tanh", "de"),
+        zoo.normal(4, 5),
+    ),
+    "Conv1D": lambda: (layers.Conv1D(6, 2, padding="causal"), zoo.normal(4, 5)),
+    "Conv2D": lambda: (layers.Conv2D(6, 2, 2, "same"), zoo.normal(4, 5, 3)),
+    "Embedding": lambda: (layers.Embedding(7, 6), zoo.tokens()),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTED)
+def test_a_frozen_kernel_is_only_read_and_never_added_to(kind):
+    """A sum with the adapters would be a copy of the kernel for each sample, with a tangent."""
+    layer, x = ADAPTED[kind]()
+    model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), layer])
+    frozen = tuple(layer.weights[0].shape)
+    layer.enable_lora(2, lora_alpha=3)
+    zoo.shake(model)
+    pure = PureModel(model)
+    call = tf.function(lambda values, x: pure(values, x)[0])
+    graph = call.get_concrete_function(pure.snapshot(), x).graph
+    sums = [op.outputs[0].shape for op in graph.get_operations() if op.type == "AddV2"]
+    assert sums
+    assert frozen not in sums
+    np.testing.assert_allclose(tf.nest.flatten(call(pure.snapshot(), x))[0], model(x), atol=1e-5)

@@ -151,3 +151,51 @@ def test_a_probability_that_underflows_keeps_a_finite_logarithm():
     bayes = ctk.ConnectivityLaplace(model, likelihood="categorical", prior_scale=1e-6)
     problems.fit(bayes, np.full((4, 1), 0.01), np.zeros(4))
     assert float(bayes(np.ones((1, 1))).log_prob([1])[0]) == pytest.approx(-200, rel=1e-4)
+
+
+def test_auto_estimates_kronecker_factors_from_a_sample_of_large_data(monkeypatch):
+    monkeypatch.setattr("keras_ctk._posterior.subsampling._CHEAP_SECONDS", 0)
+    model = problems.mlp(3, layers.Dense(300, "relu"), layers.Dense(300, "relu"), layers.Dense(1))
+    x, y = problems.regression_data(100_000)
+    order = np.argsort(x[:, 0])  # The first examples alone would give other factors.
+    x, y, options = x[order], y[order], {"noise_scale": 0.2, "prior_scale": 1.0}
+    sampled = ctk.ConnectivityLaplace(model, **options)
+    planned = sampled.plan(x, y).num_examples
+    assert planned == problems.fit(sampled, x, y).report.num_examples < 10_000
+    assert sampled.plan(x[::2], y[::2]).num_examples == planned
+    weights = np.where(np.arange(len(x)) % 1000, 1e-3, 1.0)
+    assert sampled.plan(x, y, sample_weight=weights).num_examples == len(x)
+    # Every 10th example with a weight of 10 has the same factors, as the data is sorted.
+    whole = ctk.ConnectivityLaplace(model, method="kronecker", **options)
+    problems.fit(whole, x[::10], y[::10], sample_weight=np.full(10_000, 10.0))
+    assert whole.report.num_examples == 10_000
+    variances = [problems.variance(each, x[::1000]).mean() for each in (sampled, whole)]
+    assert variances[0] == pytest.approx(variances[1], rel=0.15)
+    with pytest.raises(ValueError, match="fit"):
+        sampled.conformalize(x[::100], y[::100], verbose=0)
+
+
+def test_auto_gives_a_classifier_no_file_that_dwarfs_its_model(tmp_path):
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model = problems.mlp(3, layers.Dense(200, "tanh"), layers.Dense(3), loss=loss)
+    x, y = problems.class_data(500)
+    bayes = ctk.ConnectivityLaplace(model)
+    plan = bayes.plan(x, y)
+    assert (plan.method, plan.others["exact"].file_size > 2**23) == ("kronecker", True)
+    problems.fit(bayes, x, y).save(tmp_path / "a.keras")
+    assert (tmp_path / "a.keras").stat().st_size == pytest.approx(plan.file_size, rel=0.4)
+    assert list(bayes.report.variables) == [each.path for each in model.weights]
+
+
+def test_few_outputs_are_predicted_by_reverse_mode_with_the_same_result():
+    body = layers.Conv1D(24, 5, activation="relu"), layers.Conv1D(48, 5, activation="tanh")
+    head = layers.GlobalAveragePooling1D(), layers.Dense(1)
+    model, x = keras.Sequential([keras.Input((32, 2)), *body, *head]), zoo.normal(32, 2)
+    options = {"likelihood": "gaussian", "noise_scale": 0.1, "num_samples": 64}
+    bayes = ctk.LinearizedLaplace(model, method="kronecker", prior_scale=0.1, **options)
+    predictor = problems.fit(bayes, x, model(x))._fitted().predictor
+    assert predictor.by_rows
+    [(_, jacobian)] = oracle.linearise(model, 2 * x, connectivity=False)
+    want = jacobian @ predictor.covariance.samples.numpy().T / 8
+    root = bayes.function_distribution(2 * x, "joint").parameters["root"]
+    assert oracle.relative_error(root, want) < 1e-4

@@ -71,7 +71,7 @@ class ProportionalSpread:
     likelihoods = (Gaussian(),)
     calibrations = (calibration_at(0.3),)
     correlations = (None,)
-    memory_budget, root_width = 2**30, 1
+    memory_budget, root_width, gives_draws = 2**30, 1, False
 
     def tensors(self):
         return self.values

@@ -24,6 +24,7 @@ METHODS: dict[str, type[Covariance]] = {
 # Seconds at the nominal rates, with tuning and the first predictions.
 _CHEAP, _HALF_A_MINUTE = 20, 30
 _PREDICTIONS = 1000
+_SMALL_FILE = 2**22
 
 
 def restore(method: str, scale: float, groups: Groups, rows: Sequence[Batch]) -> Covariance:
@@ -35,7 +36,11 @@ def restore(method: str, scale: float, groups: Groups, rows: Sequence[Batch]) ->
 def choose_method(
     curvature: Curvature, prior: Prior, validation: int, own_prior: bool = False
 ) -> str:
-    """Exact where that is cheap; RTO on a GPU or where it is quick; and otherwise Kronecker.
+    """Chooses by the time for the fit and the first predictions, and by the size of the file.
+
+    It takes the exact posterior if that is cheap, then RTO on a GPU or if it is quick, and
+    otherwise Kronecker. A classifier also gets Kronecker if its exact posterior would be larger
+    than both the model and a few megabytes.
 
     Args:
         validation: The number of validation examples.
@@ -50,8 +55,16 @@ def choose_method(
         return cost.seconds(curvature, rates, validation) + predicting if fits else math.inf
 
     exact, rto, kronecker = map(seconds, (Exact, RTO, Kronecker))
+    variables = linear.structure.pure.variables
+    model_bytes = sum(math.prod(each.shape) for each in variables) * linear.dtype.size
+    # Only the exact posterior finds a regression's noise and prior scale well, whatever its size.
+    may_approximate = not (own_prior or estimates_scales(curvature, prior) or prior.zero_mean)
+    may_approximate &= all(each.classifies for each in curvature.likelihoods)
+    is_file_too_large = may_approximate and Exact.cost(curvature, False).file > max(
+        model_bytes, _SMALL_FILE
+    )
     if exact <= max(_CHEAP, min(kronecker, rto)) and exact < math.inf:
-        return Exact.name
+        return Kronecker.name if is_file_too_large and kronecker < math.inf else Exact.name
     if rto <= _HALF_A_MINUTE or (has_gpu() and rto < math.inf):
         return RTO.name
     # Kronecker's count of effective weights is too high, and only P is sure to bound it.

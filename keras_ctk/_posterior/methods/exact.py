@@ -60,6 +60,7 @@ class Exact:
             steps=rows / 256,
             traces=8,
             memory=max(8 * (4 * short * size + 5 * short**2), 256 * outputs * size),
+            file=8 * short * size,
             prediction_forwards=PER_EXAMPLE_GRADIENT * outputs,
             prediction_operations=outputs * size * (4 * short + 8 * ELEMENTWISE),
         )

@@ -67,6 +67,7 @@ class Kronecker(Sampled):
             steps=gradients,
             traces=6,
             memory=cls._memory(curvature),
+            file=4 * sum(side**2 for side in sides) + 16 * sum(map(sum, blocks)),
         )
 
     @classmethod

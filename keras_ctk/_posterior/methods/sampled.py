@@ -14,7 +14,7 @@ from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature
 from keras_ctk._data.batch import Batch
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point
-from keras_ctk._posterior.cost import PER_EXAMPLE_GRADIENT, Cost
+from keras_ctk._posterior.cost import PER_EXAMPLE_GRADIENT, Cost, forwards_by_rows
 from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.prior import Prior
 
@@ -100,7 +100,9 @@ class Sampled:
 
 def sampled_cost(curvature: Curvature, **fit: Any) -> Cost:
     """With that of predicting from the samples."""
-    forwards = 1.2 * curvature.settings.num_samples
+    linear, samples = curvature.linear, curvature.settings.num_samples
+    forwards = min(1.2 * samples, forwards_by_rows(linear, samples))
+    fit.setdefault("file", samples * linear.size * linear.dtype.size)
     return Cost(**fit, prediction_forwards=forwards, prediction_operations=0.0)
 
 

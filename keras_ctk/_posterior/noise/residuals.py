@@ -169,7 +169,7 @@ def _outputs(curvature: Curvature, features: bool) -> Iterator[tuple[Batch, Nest
 
     def step(feed: Feed, point: Point) -> Nest:
         if features:
-            forward, hidden = linear.traces.last_hidden(point.values, feed.x)
+            forward, (hidden, _) = linear.traces.last_hidden(point.values, feed.x)
         else:
             forward = linear.forward(point, feed.x)
             hidden = [f[..., :0] for f in forward.outputs]

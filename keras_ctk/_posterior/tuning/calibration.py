@@ -82,11 +82,11 @@ def _loss_step(likelihood: Likelihood, shapes: Any) -> Step:
         with tf.GradientTape() as tape:
             tape.watch(calibration)
             mean, root, factors = feed.x
-            scaled = (
-                calibration._replace(noise=calibration.noise * factors)
-                if likelihood.additive
-                else calibration
-            )
+            scaled = calibration
+            if likelihood.additive:
+                scaled = calibration._replace(noise=calibration.noise * factors)
+            if likelihood.many_classes:
+                scaled = calibration._replace(bias=tf.math.log(factors))
             found = likelihood.predictive(mean, root, scaled).cast(tf.float64)
             terms = likelihood.predictive_loss(found, tf.cast(feed.y, tf.float64))
             weight = tf.cast(feed.weight, tf.float64) * tf.cast(feed.real, tf.float64)
@@ -119,6 +119,9 @@ class HeadTuner:
         if not self.likelihood.classifies:
             return False
         logits = rows.x[0] / calibration.temperature.numpy() + calibration.bias.numpy()
+        if self.likelihood.many_classes:
+            # The label's class is the last, and the likeliest is the first.
+            return bool(np.all(logits[..., -1] >= logits[..., 0]))
         binary = self.likelihood.binary
         _, right = top_label(
             scipy.special.expit(logits) if binary else logits, rows.y.astype(float), binary
@@ -140,7 +143,7 @@ class HeadTuner:
 
     def with_bias(self, rows: Batch, fit: CalibrationFit, names: list[str]) -> CalibrationFit:
         """Add a bias for each class if it gains more than its parameters would by chance."""
-        if "temperature" not in names:
+        if "temperature" not in names or self.likelihood.many_classes:
             return fit
         biased = self._minimise(rows, fit.calibration, [*names, "bias"], fit.prior)
         if fit.loss - biased.loss <= rows.y.shape[-1] * rows.weight.mean():

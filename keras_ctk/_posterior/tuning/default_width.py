@@ -192,7 +192,7 @@ def _sample(curvature: Curvature) -> list[Batch]:
     """Returns distinct examples that count. Their hashes pick them, so order plays no part."""
     count = np.clip(_ENOUGH_OUTPUTS // curvature.num_outputs, _FEWEST_EXAMPLES, _MOST_EXAMPLES)
     reservoir, offered = Reservoir(int(count)), set()
-    for batch in rebatch(curvature.examples, curvature.settings.batch_size):
+    for batch in rebatch(curvature.examples, curvature.sizer.for_products()):
         counts = np.any([each.any((1, 2)) for each in curvature.labeller(batch).weight], 0)
         priority = np.where(counts, hashes(batch.x) + 1.0, 0.0)
         for row in np.flatnonzero(priority > reservoir.threshold):

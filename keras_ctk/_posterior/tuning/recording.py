@@ -20,6 +20,7 @@ from keras_ctk._prediction.summaries import KeepMoments
 
 _MOST_ROWS = 2**15
 """A random sample of so many labels is plenty for a few parameters."""
+_MOST_ROWS_OF_MANY_CLASSES = 2**11
 
 
 class Recorded(NamedTuple):
@@ -27,7 +28,8 @@ class Recorded(NamedTuple):
 
     Attributes:
         rows: Each head's labelled positions, whose `x` is the mean, the tuning root and a factor
-            on σ.
+            on σ. For a head with `many_classes`, a row has only some classes, and `x` ends with
+            their weights in place of that factor.
     """
 
     rows: list[Batch]
@@ -43,23 +45,35 @@ def record(
     vectors = [ResidualVectors(each, settings.memory_budget) for each in predictor.likelihoods]
     collector = Collector(predictor, predictor.wide_scales)
     monitor.begin_phase("Predicting the validation data")
+    has_many = any(each.many_classes for each in predictor.likelihoods)
+
+    def with_classes(batch: Batch) -> Batch:
+        return (
+            batch._replace(extra=[_drawn(y, rng) for y in labeller(batch).y]) if has_many else batch
+        )
+
     results = Ensemble(predictor).stream(
-        KeepMoments(), validation, settings.batch_size, exact=False
+        KeepMoments(has_many),
+        validation,
+        settings.batch_size,
+        exact=False,
+        before_batch=with_classes,
     )
     for batch, [heads] in monitor.track(results, validation.count):
         labelled = labeller(batch)
         collector.add(batch.x, heads, np.any([each.any((1, 2)) for each in labelled.weight], 0))
-        for n, (y, (mean, root, mask, factors, _)) in enumerate(
-            zip(labelled.y, heads, strict=True)
-        ):
+        for n, (y, head) in enumerate(zip(labelled.y, heads, strict=True)):
+            (mean, root, mask, factors), most = head[:4], _MOST_ROWS
             vectors[n].add(mean, y, labelled.weight[n] * mask)
+            if head.sampled:
+                (mean, root, factors), most = head.sampled, _MOST_ROWS_OF_MANY_CLASSES
+                y = np.zeros_like(mean)
+                y[..., -1] = 1
             weight = (labelled.weight[n] * mask).reshape(-1)
             factors = np.ones(len(weight)) if absent(factors) else factors
             mean, y, factors = (each.reshape(len(weight), 1, -1) for each in (mean, y, factors))
             root = root.reshape(*mean.shape, -1)
-            most = min(
-                int(settings.memory_budget / 8 / len(heads) / root[0].nbytes) + 1, _MOST_ROWS
-            )
+            most = min(int(settings.memory_budget / 8 / len(heads) / root[0].nbytes) + 1, most)
             priority = (1 - rng.random(len(weight))) * (weight > 0)
             rows = Batch((mean, root, factors), y, weight)
             kept.setdefault(n, Reservoir(most)).offer(rows, priority)
@@ -69,6 +83,13 @@ def record(
             "masked, ignored or has weight 0."
         )
     return Recorded([join(each.batches()) for each in kept.values()], vectors, collector.result())
+
+
+def _drawn(y: Array, rng: np.random.Generator) -> Array:
+    """Returns each position's class as (B, T, 1). A soft label gives one at random."""
+    sums = y.cumsum(-1)
+    marks = rng.random((*y.shape[:2], 1), np.float32) * sums[..., -1:]
+    return np.asarray(np.argmax(sums > marks, -1, keepdims=True), np.int32)
 
 
 def narrowed(root: Array, scales: Array | None) -> Array:
