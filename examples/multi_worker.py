@@ -11,7 +11,6 @@ import keras_ctk as ctk
 
 
 def data():
-    """Every worker has all of the examples, in the same order."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1500, 4)).astype("float32")
     return x, (3 * x[:, :3] + rng.gumbel(size=(1500, 3))).argmax(1)
@@ -31,8 +30,19 @@ def trained_weights(x, y):
     return model.get_weights()
 
 
+def shards(strategy, x, y):
+    """Each worker reads its own part. Real data would be a list of files that is sharded."""
+
+    def own_part(context):
+        dataset = tf.data.Dataset.from_tensor_slices((x, y))
+        return dataset.shard(context.num_input_pipelines, context.input_pipeline_id).batch(128)
+
+    return strategy.distribute_datasets_from_function(own_part)
+
+
 def analyse(strategy):
     x, y = data()
+    training, held_out = shards(strategy, x[:700], y[:700]), shards(strategy, x[700:], y[700:])
     weights = trained_weights(x[:700], y[:700])
     with strategy.scope():
         model = network()
@@ -40,10 +50,10 @@ def analyse(strategy):
         bayes = ctk.ConnectivityLaplace(model, method="rto", prior_scale=0.5, num_samples=8)
 
     # Every worker makes the same calls, and gets the same results.
-    sharpness = ctk.connectivity_sharpness(model, x[:700], rtol=0.03)
-    bayes.fit(x[:700], y[:700], batch_size=128, verbose=0)
-    probabilities = bayes.predict(x[700:], batch_size=128, verbose=0)
-    bound = ctk.pac_bayes_bound(model, x[700:], y[700:], prior_scale=0.1, batch_size=128, verbose=0)
+    sharpness = ctk.connectivity_sharpness(model, training, rtol=0.03)
+    bayes.fit(training, verbose=0)
+    bound = ctk.pac_bayes_bound(model, held_out, prior_scale=0.1, verbose=0)
+    probabilities = bayes.predict(x[700:], batch_size=128, verbose=0)  # These are not shards.
     return model, {
         "sharpness": sharpness.value,
         "confidence": float(probabilities.max(1).mean()),

@@ -1,16 +1,33 @@
-"""Two workers on loopback. `test_distributed.py` runs this in a network namespace of its own."""
+"""Runs a module's function on two workers on loopback, in a network namespace of its own.
+
+The function takes the strategy, the worker's number and a folder, and returns JSON.
+"""
 
 import fcntl
 import json
 import os
+import runpy
+import shutil
 import socket
 import struct
 import subprocess
 import sys
 from pathlib import Path
 
+ISOLATED = ["unshare", "--map-root-user", "--net"]
 
-def launch(folder):
+
+def can_isolate():
+    """Workers listen on every interface, so they only run where loopback is the only one."""
+    return shutil.which("unshare") and not subprocess.run([*ISOLATED, "true"]).returncode
+
+
+def on_two_workers(path, function, folder):
+    subprocess.run([*ISOLATED, sys.executable, __file__, path, function, folder], check=True)
+    return [json.loads(Path(folder, f"{index}.json").read_text()) for index in range(2)]
+
+
+def launch(*arguments):
     set_flags, up = 0x8914, 0x1
     with socket.socket() as probe:
         fcntl.ioctl(probe, set_flags, struct.pack("16sH22x", b"lo", up))
@@ -18,41 +35,22 @@ def launch(folder):
     for index in range(2):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-        command = [sys.executable, __file__, folder, str(index)]
+        command = [sys.executable, __file__, *arguments, str(index)]
         workers.append(subprocess.Popen(command, env=environment | {"TF_CONFIG": config}))
     try:
-        sys.exit(any([worker.wait(400) for worker in workers]))  # noqa: C419
+        sys.exit(any([worker.wait(900) for worker in workers]))  # noqa: C419
     finally:
         for worker in workers:
             worker.kill()
 
 
-def work(folder, index):
+def work(path, function, folder, index):
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-    import multi_worker
-
-    import keras_ctk as ctk
-
-    model, found = multi_worker.analyse(strategy)
-    x, y = multi_worker.data()
-
-    def refusal(function, *args):
-        try:
-            function(model, *args)
-        except ValueError as error:
-            return str(error)
-
-    errors = [
-        refusal(ctk.fisher_diagonal, x[index::2], y[index::2]),
-        refusal(ctk.connectivity_sharpness, x[: 300 + 900 * index]),
-    ]
-    model.set_weights([weight + index for weight in model.get_weights()])
-    errors.append(refusal(ctk.connectivity_sharpness, x))
-    Path(folder, f"{index}.json").write_text(json.dumps([found, errors]))
+    found = runpy.run_path(path)[function](strategy, int(index), Path(folder))
+    Path(folder, f"{index}.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
-    work(sys.argv[1], int(sys.argv[2])) if sys.argv[2:] else launch(sys.argv[1])
+    (work if sys.argv[4:] else launch)(*sys.argv[1:])

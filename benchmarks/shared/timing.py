@@ -47,13 +47,18 @@ def in_new_process(function, *args):
         return pool.submit(function, *args).result()
 
 
+def _status(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_gib():
+    """The most resident memory that this process has had. Linux only."""
+    return round(_status("VmHWM") / 2**30, 2)
+
+
 def memory_growth(function):
     """By how many bytes the process's resident memory rises during the call. Linux only."""
-
-    def status(field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = status("VmRSS")
+    before = _status("VmRSS")
     function()
-    return status("VmHWM") - before
+    return _status("VmHWM") - before

@@ -1,11 +1,14 @@
 """G as a dense float64 root, and its eigenpairs."""
 
+from collections.abc import Iterable, Iterator, Sequence
+
 import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.ggn import Curvature, Term, check_finite
 from keras_ctk._data.run import Feed, each
+from keras_ctk._data.workers import ALONE
 from keras_ctk._jacobian.linearisation import unit_cotangents
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._linalg.factor import GrowingRoot, eigenpairs
@@ -34,16 +37,32 @@ def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> l
     least = np.where(np.isnan(given), 2 * np.abs(totals.loss) / totals.labels, given**2)
     least *= prior_scale is not None and linear.dtype == tf.float32
     small = _MOST_FORMED * least / (prior_scale or 1.0) ** 2
-    roots = [GrowingRoot(linear.size, each) for each in small]
+    examples, compiled = curvature.examples, curvature.step(step, "rows", key="root")
     curvature.monitor.begin_phase("Computing the Jacobian")
     size = curvature.lengthened(curvature.sizer.for_gradients("rows"), rows=True)
-    outputs = linear.signature.each_output(curvature.batches(max(size, curvature.batch_size)))
-    results = each(curvature.step(step, "rows", key="root"), outputs, size, linear.point)
-    for _, (rows, belongs) in results:
-        check_finite(rows)
-        for n, growing in enumerate(roots):
-            growing.add(rows if belongs[:, n].all() else rows[belongs[:, n]])
-    return roots
+
+    def grown(parts: Iterable[Sequence[Array]]) -> list[GrowingRoot]:
+        roots = [GrowingRoot(linear.size, each) for each in small]
+        for part in parts:
+            for growing, rows in zip(roots, part, strict=True):
+                growing.add(rows)
+        return roots
+
+    def own_rows() -> Iterator[list[Array]]:
+        outputs = linear.signature.each_output(
+            curvature.own_batches(max(size, curvature.batch_size))
+        )
+        for _, (rows, belongs) in each(examples.local(compiled), outputs, size, linear.point):
+            check_finite(rows)
+            yield [rows if column.all() else rows[column] for column in belongs.T]
+
+    def own_roots() -> Iterator[list[Array]]:
+        yield [growing.matrix() for growing in grown(own_rows())]
+
+    parts = own_rows() if examples.workers is ALONE else examples.workers.merged(own_roots())
+    if not curvature.backup.is_kept:
+        return grown(parts)
+    return grown([curvature.backup.kept("roots", lambda: [e.matrix() for e in grown(parts)])])
 
 
 class DenseSpectrum:

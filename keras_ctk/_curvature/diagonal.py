@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.ggn import Curvature, Term, check_finite, sign_probes
-from keras_ctk._data.run import Feed, total
+from keras_ctk._data.fingerprint import digest
+from keras_ctk._data.run import Feed
 from keras_ctk._jacobian.linearisation import unit_cotangents
 from keras_ctk._jacobian.routes import Point
 
@@ -34,20 +35,20 @@ def summed_diagonal(curvature: Curvature, noise: Array, kind: str) -> Tensor:
             cotangents = list(map(Term.root, terms, sign_probes(terms, feed)))
         return tf.cast(linear.squares(point, feed.x, cotangents), tf.float64)
 
-    batches = (
-        linear.signature.each_output(curvature.batches())
-        if kind == "exact"
-        else curvature.batches()
-    )
+    batches = curvature.own_batches()
+    batches = linear.signature.each_output(batches) if kind == "exact" else batches
     curvature.monitor.begin_phase("Computing the diagonal")
     rng = seeds.generator(curvature.settings.seed, "fisher")
     compiled = curvature.step(step, "squares", key=("fisher", kind))
     size = curvature.sizer.for_gradients("squares")
-    diagonal = total(compiled, batches, size, linear.point, noise, rng=rng)
+    [diagonal] = curvature.backup.kept(
+        f"diagonal {digest(noise)}",
+        lambda: [curvature.total(compiled, batches, size, noise, rng=rng)],
+    )
     if not 0 < float(tf.reduce_sum(diagonal)) < math.inf:
         curvature.with_totals()  # It names the cause if it is in the data.
     check_finite(diagonal)
-    return diagonal
+    return tf.convert_to_tensor(diagonal)
 
 
 def empirical_cotangents(terms: list[Term], feed: Feed) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """The generalised Gauss-Newton matrix G = Σ w·JᵀHJ/σ², as passes over the data."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_ctk._base import arguments, seeds
 from keras_ctk._base.types import Array, Nest, Tensor
+from keras_ctk._data.backup import Backup
 from keras_ctk._data.batch import Batch, example_size, rebatch
 from keras_ctk._data.examples import Examples
 from keras_ctk._data.monitor import Monitor
@@ -101,7 +102,9 @@ class Curvature:
     """G for one data set, linear map and likelihood. `noise` always holds σ for each head.
 
     Attributes:
-        features: After `with_features`, the examples with the frozen prefix's features for inputs.
+        features: After `with_features`, this process's examples with the frozen prefix's features
+            for inputs.
+        backup: Where the results of passes are kept, so that an interrupted fit can resume.
         totals: Empty, except in the result of `with_totals`.
         scale: How many examples each one stands for, if `examples` is a sample of the data. It
             applies to the totals' labels and loss and to the Kronecker factors, and nothing else.
@@ -115,6 +118,7 @@ class Curvature:
     features: Recording | None = None
     totals: Totals = field(default_factory=lambda: Totals(*np.zeros((3, 0))))
     scale: float = 1.0
+    backup: Backup = field(default_factory=Backup)
 
     def with_features(self) -> Self:
         """Runs the frozen prefix on all the examples once, if the network has one."""
@@ -124,13 +128,16 @@ class Curvature:
         step = plain_step(linear, lambda feed, point: linear.features(point, feed.x), "features")
         size = min(self.sizer.for_products(), 64)
         self.monitor.begin_phase("Running the frozen layers")
-        found = self.monitor.track(each(step, examples, size, linear.point), examples.count)
-        return replace(self, features=Recording(batch._replace(x=x) for batch, x in found))
+        results = each(examples.local(step), examples.own(), size, linear.point)
+        found = self.monitor.track(results, examples.own_count)
+        batches = (batch._replace(x=x) for batch, x in found)
+        return replace(self, features=examples.workers.on_each(lambda: Recording(batches)))
 
     def seen(self, examples: Examples | None = None) -> Seen:
         """Returns the record of its own examples, or of others. It refuses bad labels."""
-        batches = rebatch(examples or self.examples, self.sizer.for_products())
-        return Seen.of(example_hashes(self.labeller(batch)) for batch in batches)
+        examples = examples or self.examples
+        batches = map(self.labeller, rebatch(examples.own(), self.sizer.for_products()))
+        return Seen.of(examples.workers.merged(map(example_hashes, batches)))
 
     @property
     def likelihoods(self) -> Sequence[Likelihood]:
@@ -160,9 +167,13 @@ class Curvature:
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """One pass over the labelled data, with features for inputs where the network has them."""
-        source = self.features() if self.features else self.examples
+        return self.examples.workers.merged(self.own_batches(size))
+
+    def own_batches(self, size: int | None = None) -> Iterator[Batch]:
+        """Returns the part of `batches` that this process has."""
+        source = self.features() if self.features else self.examples.own()
         labelled = map(self.labeller, rebatch(source, size or self.batch_size))
-        yield from self.monitor.track(labelled, self.examples.count)
+        yield from self.monitor.track(labelled, self.examples.own_count)
         self.monitor.on_pass()
 
     def step(self, function: Callable[..., Nest], *uses: str, key: Hashable) -> Step:
@@ -174,7 +185,20 @@ class Curvature:
 
     def sum(self, step: Step, *args: Tensor, rng: np.random.Generator | None = None) -> Tensor:
         """One pass of a step that takes `(feed, point, *args)`."""
-        return total(step, self.batches(), self.batch_size, self.linear.point, *args, rng=rng)
+        return self.total(step, self.own_batches(), self.batch_size, *args, rng=rng)
+
+    def total(
+        self,
+        step: Step,
+        own: Iterable[Batch],
+        size: int,
+        *args: Tensor,
+        rng: np.random.Generator | None = None,
+    ) -> Nest:
+        """Returns the sum of such a step over each worker's `own` batches, `size` at a time."""
+        workers, step = self.examples.workers, self.examples.local(step)
+        rng = rng and workers.own_generator(rng)
+        return workers.summed(lambda: total(step, own, size, self.linear.point, *args, rng=rng))
 
     def terms(self, feed: Feed, point: Point, noise: Tensor) -> list[Term]:
         """Inside a step: the outputs, labels and precisions of each head."""
@@ -198,8 +222,11 @@ class Curvature:
         """Draws of Jᵀ√w·Bz at σ = 1 from the heads marked True, and the mean of ‖z‖²."""
         self.monitor.begin_phase("Drawing label noise")
         rng = seeds.generator(self.settings.seed, "label noise", int(heads.argmax()))
-        draws, squares = self.sum(self._noise_step, np.zeros(count), heads, rng=rng)
-        return draws, float(squares)
+        draws, squares = self.backup.kept(
+            f"label noise {count} {heads.argmax()}",
+            lambda: self.sum(self._noise_step, np.zeros(count), heads, rng=rng),
+        )
+        return tf.convert_to_tensor(draws), float(squares)
 
     @functools.cached_property
     def _curvature_step(self) -> Step:
@@ -244,14 +271,14 @@ class Curvature:
 
         self.monitor.begin_phase("Checking the outputs")
         size = self.lengthened(self.sizer.for_products())
-        given = self.linear.point, np.ones(len(self.likelihoods))
-        sums = total(self.plain_step(step, "totals"), self.batches(size), size, *given)
+        given = self.own_batches(size), size, np.ones(len(self.likelihoods))
+        sums = self.total(self.plain_step(step, "totals"), *given)
         rows, labels, loss = sums.numpy()
         return Totals(rows, self.scale * labels, self.scale * loss)
 
     def with_totals(self) -> Self:
         """Returns it with its `totals`, and refuses data that is unfit."""
-        totals = self.summed()
+        totals = Totals(*self.backup.kept("totals", self.summed))
         if not np.isfinite(totals.loss).all():
             raise ValueError(
                 "The model's outputs are NaN or infinite on some examples. Check that the inputs "

@@ -14,7 +14,8 @@ import tensorflow as tf
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.ggn import Curvature, Term, check_finite, sign_probes
-from keras_ctk._data.run import Feed, total
+from keras_ctk._data.fingerprint import digest
+from keras_ctk._data.run import Feed
 from keras_ctk._jacobian.linearisation import Linearisation
 from keras_ctk._jacobian.routes import Point, gradients_of
 from keras_ctk._linalg.kronecker import Factors
@@ -96,16 +97,16 @@ def kronecker_factors(curvature: Curvature, noise: Array) -> list[Factors]:
 
     size, passes = schedule(curvature)
     curvature.monitor.begin_phase("Computing the Kronecker factors", passes)
-    given = linear.point, tf.constant(noise), linear.network.split(linear.point.scale)
-    rng, compiled = (
-        seeds.generator(curvature.settings.seed, "kronecker"),
-        curvature.step(step, key="kronecker"),
-    )
-    sums: dict[str, Any] = dict.fromkeys(dtypes, 0)
-    share = passes / curvature.scale
-    for _ in range(passes):
-        found = total(compiled, curvature.batches(size), size, *given, rng=rng)
+    given = tf.constant(noise), linear.network.split(linear.point.scale)
+    compiled = curvature.step(step, key="kronecker")
+    share, name = passes / curvature.scale, f"factors {digest(noise)} {passes}"
+    done, *kept = curvature.backup.load(name) or np.zeros(3)
+    sums: dict[str, Any] = dict(zip(dict.fromkeys(dtypes), kept, strict=False))
+    for number in range(int(done), passes):
+        rng = seeds.generator(curvature.settings.seed, "kronecker", number)
+        found = curvature.total(compiled, curvature.own_batches(size), size, *given, rng=rng)
         sums = {dtype: sums[dtype] + found[dtype].numpy() / share for dtype in sums}
+        curvature.backup.save(name, [number + 1.0, *sums.values()])
 
     def take(dtype: str, shape: tuple[int, ...]) -> Array:
         part, sums[dtype] = np.split(sums[dtype], [math.prod(shape)])

@@ -29,7 +29,7 @@ from keras_ctk._labelling import (
 )
 from keras_ctk._likelihoods import choice
 from keras_ctk._likelihoods.base import Likelihood
-from keras_ctk._network.model_structure import expected_inputs, plain_outputs
+from keras_ctk._network.model_structure import expected_shards, plain_outputs
 from keras_ctk._network.network import Reading
 from keras_ctk._network.subset import Subset, check_subset
 from keras_ctk._network.suitability import check_model
@@ -168,7 +168,7 @@ def open_curvature(
     """An "auto" σ is 1. `unlabelled` is the error for data without labels, if it needs them."""
     options = CurvatureOptions(num_samples=1, rank=1, rtol=1.0, max_iterations=1, **given)
     check_model(model)
-    examples = open_examples((x, y, sample_weight), expected_inputs(model), steps, batch_size)
+    examples = open_examples((x, y, sample_weight), expected_shards(model), steps, batch_size)
     if unlabelled and absent(examples.probe.y):
         raise ValueError(unlabelled)
     linear, likelihoods = options.linearise(model, examples, space, compiled)

@@ -146,19 +146,23 @@ def _sample_examples(
         # ‖JᵀBz‖² alone is near zero whenever z happens to miss H's few large directions.
         return tf.stack([trace, trace * tf.math.divide_no_nan(norms, length)], 1)
 
-    reservoir, mean_gain = Reservoir(count), 0.0
-    compiled, size = (
-        curvature.step(step, "norms", key="scores"),
-        curvature.sizer.for_gradients("norms"),
-    )
-    # Replicas draw the batches' seeds ahead of this loop, so those have a generator of their own.
+    workers, size = curvature.examples.workers, curvature.sizer.for_gradients("norms")
+    compiled = curvature.examples.local(curvature.step(step, "norms", key="scores"))
+    rng = workers.own_generator(rng)
+    # Replicas draw the batches' seeds ahead of the loop, so those have a generator of their own.
     [probes] = rng.spawn(1)
-    for batch, found in each(compiled, curvature.batches(), size, linear.point, noise, rng=probes):
-        check_finite(found)
-        trace, scores = found.astype(np.float64).T
-        mean_gain = scores.sum() / trace.sum() if scores.any() else mean_gain
-        # Signs can cancel exactly, and an example that has curvature must have a chance.
-        scores = np.where(scores > 0, scores, trace * mean_gain)
-        reservoir.offer(batch._replace(extra=scores), scores / (1 - rng.random(batch.size)))
+
+    def own_sample() -> Reservoir:
+        reservoir, mean_gain, batches = Reservoir(count), 0.0, curvature.own_batches()
+        for batch, found in each(compiled, batches, size, linear.point, noise, rng=probes):
+            check_finite(found)
+            trace, scores = found.astype(np.float64).T
+            mean_gain = scores.sum() / trace.sum() if scores.any() else mean_gain
+            # Signs can cancel exactly, and an example that has curvature must have a chance.
+            scores = np.where(scores > 0, scores, trace * mean_gain)
+            reservoir.offer(batch._replace(extra=scores), scores / (1 - rng.random(batch.size)))
+        return reservoir
+
+    reservoir = workers.on_each(own_sample).merged(workers)
     kept = sorted(reservoir.batches(), key=lambda batch: batch.layout)
     return list(rebatch(kept, count)), reservoir.threshold

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Nest
+from keras_ctk._data.workers import Workers
 
 
 class Batch(NamedTuple):
@@ -109,6 +110,15 @@ class Reservoir:
     def batches(self) -> list[Batch]:
         self._trim()
         return [batch for batch, _ in self._held]
+
+    def merged(self, workers: Workers) -> "Reservoir":
+        """Returns the reservoir that was offered all that each worker has offered to its own."""
+        self._trim()
+        whole = Reservoir(self._capacity)
+        whole.threshold = max(workers.gathered(lambda: self.threshold))
+        for batch, priority in workers.merged(self._held):
+            whole.offer(batch, priority)
+        return whole
 
     def _keep(self, batch: Batch, priority: Array) -> None:
         rows = np.flatnonzero(priority > self.threshold)

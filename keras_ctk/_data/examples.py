@@ -12,63 +12,93 @@ import numpy as np
 
 from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
-from keras_ctk._data.batch import Batch, Reservoir, absent, example_size, rebatch
+from keras_ctk._data.batch import Batch, absent, rebatch
 from keras_ctk._data.fingerprint import checksum
 from keras_ctk._data.outliers import OutlierScore
 from keras_ctk._data.pipelines import Expected
 from keras_ctk._data.recording import Recording
+from keras_ctk._data.shards import Reading, are_shards, probe_of
 from keras_ctk._data.sources import EMPTY, Source, checked, open_source
+from keras_ctk._data.step import Step
+from keras_ctk._data.workers import ALONE, Workers
 
-_PROBE_SIZE, _RUN = 32, 256
+_RUN = 256
 _SUSPICIOUSLY_MANY_BATCHES = 100_000
 
 
 class Examples:
     """Reads a source once to check and count it, and then holds later passes to that reading.
 
+    If several workers each give a shard, it stands for their union. Iterating over it then sends
+    every example to every worker. Passes that can do without that read `own`, and combine their
+    results through `workers`.
+
     Attributes:
-        arrays: As for `Source`.
-        given: As for `Source`.
+        arrays: As for `Source`, except that shards have none.
+        given: As for `Source`, except that shards have none.
+        workers: Those that have shards. It is `ALONE` if this process has all of the examples.
         count: The number of examples.
+        own_count: How many of them this process has.
         probe: A few examples of one shape from all over the data, for the self-checks.
         uniform: Whether all the examples have that shape.
         largest: How many numbers the largest example's inputs have.
     """
 
-    def __init__(self, source: Source, steps_name: str = "steps") -> None:
+    workers = ALONE
+
+    def __init__(self, source: Source, steps_name: str = "steps", workers: Workers = ALONE) -> None:
         self.arrays, self.given = source.arrays, source.given
         self._steps_name = steps_name
+        self._total_weight: float | None = None
         self._read: Callable[[], Iterator[Batch]] = source.read
-        first: Iterable[Batch] = checked(source.read())
-        if not source.repeatable:
+        self._may_change = source.arrays is None and source.repeatable
+        readings = workers.gathered(lambda: self._first_pass(source, workers.count > 1))
+        self._checksum = readings[workers.index].checksum if self._may_change else 0
+        self._counts = [each.count for each in readings]
+        if are_shards(readings, source.given is None and not source.is_distributed):
+            self.workers, self.arrays, self.given = workers, None, None
+        else:
+            readings = readings[:1]
+        self.count = sum(each.count for each in readings)
+        if not self.count:
+            raise ValueError(EMPTY)
+        self.largest = max(each.largest for each in readings)
+        self.uniform = len(set().union(*(each.layouts for each in readings))) == 1
+        self.probe = probe_of(readings)
+
+    def _first_pass(self, source: Source, is_compared: bool) -> Reading:
+        if source.is_distributed and is_compared:
+            # Reading it uses collectives, which must not come between those of a later pass.
+            self._read, self._may_change = Recording(source.read()), False
+        first: Iterable[Batch] = checked(self._read(), may_be_empty=True)
+        if not (source.repeatable or isinstance(self._read, Recording)):
             self._read = Recording(first)
             first = self._read()
-        self._may_change = source.arrays is None and source.repeatable
-        self.count = self.largest = 0
-        self._total_weight: float | None = None
-        layouts, self._checksum = set(), 0
-        reservoir, rng = Reservoir(_PROBE_SIZE), np.random.default_rng(0)
-        for index, batch in enumerate(first):
+        found = Reading.of(self._warning_if_endless(first), self._may_change, is_compared)
+        if self._may_change and len(found.layouts) > 1:
+            # How far an example is padded can change from pass to pass, and with it the outputs.
+            self._read, self._may_change = Recording(self._read()), False
+        return found
+
+    def _warning_if_endless(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for index, batch in enumerate(batches):
             if index == _SUSPICIOUSLY_MANY_BATCHES and self._may_change:
                 warn(
                     f"The data has not ended after {index:,} batches. If it never does, "
-                    f"interrupt and pass `{steps_name}=`."
+                    f"interrupt and pass `{self._steps_name}=`."
                 )
-            self.count += batch.size
-            layouts.add(batch.layout)
-            self.largest = max(self.largest, example_size(batch.x))
-            reservoir.offer(batch, rng.random(batch.size))
-            if self._may_change:
-                self._checksum += checksum(batch)
-        if self._may_change and len(layouts) > 1:
-            # How far an example is padded can change from pass to pass, and with it the outputs.
-            self._read, self._may_change, self._checksum = Recording(self._read()), False, 0
-        self.uniform = len(layouts) == 1
-        kept = sorted(reservoir.batches(), key=lambda batch: batch.layout)
-        self.probe = max(rebatch(kept, _PROBE_SIZE), key=lambda batch: batch.size)
+            yield batch
+
+    @property
+    def own_count(self) -> int:
+        return self.count if self.workers is ALONE else self._counts[self.workers.index]
 
     def __iter__(self) -> Iterator[Batch]:
         """One pass, in the source's own batches."""
+        return self.workers.merged(self.own())
+
+    def own(self) -> Iterator[Batch]:
+        """One pass over the examples that this process has."""
         if self.arrays is not None:
             yield self.arrays
             return
@@ -78,12 +108,12 @@ class Examples:
             if self._may_change:
                 found += checksum(batch)
             yield batch
-        if not count:
+        if self.own_count and not count:
             raise ValueError(EMPTY)
-        if count != self.count or (found - self._checksum) % 2**64:
+        if count != self.own_count or (found - self._checksum) % 2**64:
             raise ValueError(
-                f"The data changed between two passes ({self.count} examples, then {count}"
-                f"{' other ones' if count == self.count else ''}), and every pass must see the "
+                f"The data changed between two passes ({self.own_count} examples, then {count}"
+                f"{' other ones' if count == self.own_count else ''}), and every pass must see the "
                 "same examples. Random augmentation, shuffling with `drop_remainder` and a source "
                 f"that can be read only once all do this. Pass `{self._steps_name}=`, the number "
                 "of batches in an epoch, to keep one fixed pass; or end the pipeline with "
@@ -95,7 +125,7 @@ class Examples:
         """N: the sum of the examples' weights."""
         if self._total_weight is None:
             unweighted = absent(self.probe.weight)
-            total = self.count if unweighted else sum(row_weights(batch).sum() for batch in self)
+            total = self.count if unweighted else self._weights_of_shards.sum()
             if total == 0:
                 raise ValueError("Every example has weight 0. Give some a positive weight.")
             self._total_weight = float(total)
@@ -115,10 +145,11 @@ class Examples:
         """
         edges = np.linspace(0, self.count, count + 1).round().astype(int)
         rows = rng.integers(edges[:-1], edges[1:])
+        bounds = np.cumsum([0, *self.workers.gathered(lambda: self.own_count)])
 
         def chosen() -> Iterator[Batch]:
-            start = 0
-            for batch in rebatch(self, _RUN):
+            start = int(bounds[self.workers.index])
+            for batch in rebatch(self.own(), _RUN):
                 first, last = np.searchsorted(rows, [start, start + batch.size])
                 if first < last:
                     yield batch.take(rows[first:last] - start)
@@ -126,6 +157,7 @@ class Examples:
 
         found, recording = copy.copy(self), functools.cache(lambda: Recording(chosen()))
         found.count, found.arrays, found.given, found._total_weight = count, None, None, None
+        found._counts = np.diff(np.searchsorted(rows, bounds)).tolist()
         found._read, found._may_change, found._checksum = lambda: recording()(), False, 0
         return found
 
@@ -134,10 +166,20 @@ class Examples:
 
         If there are outliers, a third of the draws go to those, and weights make up for it.
         """
-        boost = self.total_weight / 2 / self._outlier_mass if self._outlier_mass else 0.0
+        outliers = self._outlier_masses
+        boost = self.total_weight / 2 / outliers.sum() if outliers.any() else 0.0
         marks = np.sort(rng.random(count)) * self.total_weight * (1.5 if boost else 1)
-        passed = 0.0
-        for batch in self:
+        passed, index = 0.0, self.workers.index
+        if self.workers is not ALONE:
+            passed = float(np.sum((self._weights_of_shards + boost * outliers)[:index]))
+        rng = self.workers.own_generator(rng)
+        return self.workers.merged(self._at_marks(marks, passed, boost, rng))
+
+    def _at_marks(
+        self, marks: Array, passed: float, boost: float, rng: np.random.Generator
+    ) -> Iterator[Batch]:
+        """Yields the examples at which the running sum of the odds, from `passed`, meets a mark."""
+        for batch in self.own():
             odds = 1 + boost * self._outlier_score(batch) if boost else np.ones(batch.size)
             ends = passed + np.cumsum(row_weights(batch) * odds)
             here = marks[np.searchsorted(marks, passed) : np.searchsorted(marks, ends[-1])]
@@ -152,9 +194,21 @@ class Examples:
         return OutlierScore(self.probe)
 
     @functools.cached_property
-    def _outlier_mass(self) -> float:
-        batches = rebatch(self, 4096)
-        return float(sum(row_weights(batch) @ self._outlier_score(batch) for batch in batches))
+    def _outlier_masses(self) -> Array:
+        return self._over_shards(lambda batch: row_weights(batch) * self._outlier_score(batch))
+
+    @functools.cached_property
+    def _weights_of_shards(self) -> Array:
+        return self._over_shards(row_weights)
+
+    def _over_shards(self, function: Callable[[Batch], Array]) -> Array:
+        """Returns each worker's sum of a function that has a value for each example."""
+        terms = (function(batch).sum() for batch in rebatch(self.own(), 4096))
+        return np.array(self.workers.gathered(lambda: sum(terms)), float)
+
+    def local(self, step: Step) -> Step:
+        """Returns the step as it must be run on `own` batches."""
+        return step if self.workers is ALONE else step.on_this_worker()
 
 
 def open_examples(
@@ -180,7 +234,7 @@ def open_examples(
             "be kept; or pass something that can be read again, such as a `tf.data.Dataset`."
         )
     bare = replace(source, read=lambda: (Batch(batch.x) for batch in source.read()))
-    return Examples(source if labelled else bare, steps_name)
+    return Examples(source if labelled else bare, steps_name, expected.workers)
 
 
 def chained(*parts: Examples) -> Examples:

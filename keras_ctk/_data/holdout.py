@@ -26,8 +26,8 @@ def training_and_validation(
         return examples, open_validation(validation_data, expected, validation_steps, batch_size)
     if validation_data is not None or steps is not None or examples.given is None:
         raise ValueError(
-            "`validation_split` is for arrays, without `validation_data` or `steps_per_epoch`. "
-            "Leave it out, and pass `validation_data`."
+            "`validation_split` is for arrays that are not shards, without `validation_data` or "
+            "`steps_per_epoch`. Leave it out, and pass `validation_data`."
         )
     parts = split_arrays(examples.given, validation_split)
     first, last = (Examples(from_arrays(part, expected.preprocessing)) for part in parts)

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_ctk._data.preprocessing import Preprocessing
+from keras_ctk._data.workers import ALONE, Workers
 
 Shape = tuple[int | None, ...]
 
@@ -15,12 +16,14 @@ Shape = tuple[int | None, ...]
 class Expected:
     """What is known of a model's inputs, in the order of `tf.nest.flatten`.
 
-    The shapes and names are those of the inputs after any `preprocessing`.
+    The shapes and names are those of the inputs after any `preprocessing`. Each of the `workers`
+    may have a shard of the data.
     """
 
     shapes: tuple[Shape, ...] | None = None
     names: tuple[str, ...] = ()
     preprocessing: Preprocessing | None = None
+    workers: Workers = ALONE
 
     @property
     def count(self) -> int | None:

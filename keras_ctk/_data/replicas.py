@@ -1,9 +1,11 @@
 """Dealing the batches of a pass to the replicas of a `tf.distribute` strategy.
 
 Each replica takes whole batches, with the seeds that one device would have used, so only the order
-of a sum differs. Every worker reads all of the data, computes its share and gets every result.
+of a sum differs. Every worker is given the same batches, computes its share and gets every result.
+A pass over a worker's own shard uses only that worker's replicas.
 """
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,17 +18,22 @@ from keras_ctk._base.devices import full_float32
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._data.traced import Traced
+from keras_ctk._data.workers import ALONE, SeveralWorkers, Workers
 
 Choose = Callable[..., Traced]
 """Gives the function that serves `(feed, *args)`."""
 _DATA_DIFFERS = (
-    "the same examples in the same order. Give each worker the whole data, unsharded, and give "
-    "any `shuffle` and the `seed` argument the same seed on all of them"
+    "the same examples in the same order here. Give any `shuffle` and the `seed` argument the same "
+    "seed on all of them. Calls that return a result for each example take no shards"
 )
 
 
 class Replicas:
-    """The replicas of a strategy that has several."""
+    """The replicas of a strategy that has several.
+
+    Attributes:
+        workers: The processes that they run in.
+    """
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy, self._count = strategy, strategy.num_replicas_in_sync
@@ -34,9 +41,17 @@ class Replicas:
             lambda context: tf.constant(context.replica_id_in_sync_group)
         )
         self._local = list(map(int, strategy.experimental_local_results(numbers)))
-        self._remote = len(self._local) < self._count
+        self._remote, self._places = len(self._local) < self._count, self._local
+        self.workers = SeveralWorkers(strategy, self._local) if self._remote else ALONE
         self._runners: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._copy = tf.function(lambda args: strategy.run(tf.identity_n, (args,)), autograph=False)
+
+    def of_this_worker(self) -> "Replicas | None":
+        """Returns those that deal batches only within this process, if it has several."""
+        own = copy.copy(self)
+        own._count, own._remote = len(self._local), False
+        own._places = list(range(own._count))
+        return own if own._count > 1 else None
 
     def each(self, choose: Choose, feeds: Iterable[Nest], args: Nest) -> Iterator[Nest]:
         """The result for each feed, in order."""
@@ -55,20 +70,20 @@ class Replicas:
         for group, local in self._rounds(choose, feeds, args):
             seen = digest(group, seen) if self._remote else 0
             sums = sums or [tf.nest.map_structure(_zeros_beside, result) for result in local]
-            for place, replica in enumerate(self._local):
+            for place, replica in enumerate(self._places):
                 if replica < len(group):
                     sums[place] = tf.nest.map_structure(_add_beside, sums[place], local[place])
         self.check_alike(seen, _DATA_DIFFERS)
+        if self._count < self._strategy.num_replicas_in_sync:
+            return tf.nest.map_structure(lambda *parts: tf.add_n(parts), *sums) if sums else None
         return tf.nest.map_structure(
             lambda *parts: self._strategy.reduce("SUM", self._spread(parts), axis=None), *sums
         )
 
     def check_alike(self, number: int, what: str) -> None:
         """Refuse, on every worker, a number that differs between them."""
-        if self._remote:
-            numbers = self._gather([tf.constant(number, tf.int64)] * len(self._local))
-            if len(set(numbers.numpy())) > 1:
-                raise ValueError(f"The workers of the strategy must all have {what}.")
+        if self._remote and len(set(self.workers.gathered(lambda: number))) > 1:
+            raise ValueError(f"The workers of the strategy must all have {what}.")
 
     def _rounds(
         self, choose: Choose, feeds: Iterable[Nest], args: Nest
@@ -78,7 +93,7 @@ class Replicas:
         copies = self._copy(leaves) if leaves else []
         for group in _groups(feeds, self._count):
             graph = choose(group[0], *args).concrete(group[0], *args)
-            own = [tf.nest.flatten(group[n if n < len(group) else 0]) for n in self._local]
+            own = [tf.nest.flatten(group[n if n < len(group) else 0]) for n in self._places]
             dealt = [self._spread(parts) for parts in zip(*own, strict=True)]
             with full_float32():
                 flat = self._runner(graph)([*dealt, *copies])
@@ -122,6 +137,10 @@ def replicas_for(*models: Any) -> Replicas | None:
         if strategy.num_replicas_in_sync > 1:
             return _replicas_of(strategy)
     return None
+
+
+def workers_of(replicas: Replicas | None) -> Workers:
+    return ALONE if replicas is None else replicas.workers
 
 
 def _groups(feeds: Iterable[Nest], count: int) -> Iterator[list[Nest]]:

@@ -33,6 +33,7 @@ class Source:
         repeatable: False if a second pass is known to be impossible or different.
         num_batches: How many `read` yields, if that is known.
         given: All of the data before any preprocessing, if it is in memory.
+        is_distributed: Whether it is a distributed dataset, which all workers must read in step.
     """
 
     read: Callable[[], Iterator[Batch]]
@@ -40,6 +41,7 @@ class Source:
     repeatable: bool = True
     num_batches: int | None = None
     given: Batch | None = None
+    is_distributed: bool = False
 
 
 def open_source(
@@ -85,7 +87,8 @@ def open_source(
         return _preprocessed(batches, expected.preprocessing) if expected.preprocessing else batches
 
     repeatable = steps is None and not isinstance(x, Iterator)
-    return Source(read, None, repeatable, steps or _num_batches(x, expected))
+    is_distributed = isinstance(x, tf.distribute.DistributedDataset)
+    return Source(read, None, repeatable, steps or _num_batches(x, expected), None, is_distributed)
 
 
 def from_arrays(arrays: Batch, preprocessing: Preprocessing | None = None) -> Source:
@@ -98,7 +101,7 @@ def from_arrays(arrays: Batch, preprocessing: Preprocessing | None = None) -> So
 
 def _preprocessed(batches: Iterable[Batch], preprocessing: Preprocessing) -> Iterator[Batch]:
     """The raw values are checked too, since cropping or a cast to integers can hide NaN."""
-    return map(preprocessing, checked(batches))
+    return map(preprocessing, checked(batches, may_be_empty=True))
 
 
 def is_stream(x: Any, expected: pipelines.Expected, labelled: bool) -> bool:
@@ -145,11 +148,11 @@ def _endless(x: Any) -> bool:
     return pipelines.never_ends(x) if isinstance(x, tf.data.Dataset) else iterables.never_ends(x)
 
 
-def checked(batches: Iterable[Batch]) -> Iterator[Batch]:
+def checked(batches: Iterable[Batch], may_be_empty: bool = False) -> Iterator[Batch]:
     count = 0
     for batch in batches:
         check_values(batch, count)
         count += batch.size
         yield batch
-    if not count:
+    if not (count or may_be_empty):
         raise ValueError(EMPTY)

@@ -1,5 +1,6 @@
 """A function of one batch, compiled by XLA wherever XLA gets it right."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,6 +97,12 @@ class Step:
         self._graph = Traced(self._function, free_axes, graphs=shared.graphs, fixed_after=1)
         self._compiled = Traced(self._graph, xla=True, graphs=shared.xla_graphs, fixed_after=1)
         self._histories = shared.histories if self.inputs_only else {}
+
+    def on_this_worker(self) -> "Step":
+        """Returns a copy that shares its batches with no other process."""
+        own = copy.copy(self)
+        own.replicas = self.replicas and self.replicas.of_this_worker()
+        return own
 
     def __call__(self, *args: Nest) -> Nest:
         return self._recovering(lambda: self.choose(*args), args)

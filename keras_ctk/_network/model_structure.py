@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
@@ -12,6 +13,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Array, Nest, Tensor
 from keras_ctk._data.batch import example_size
 from keras_ctk._data.pipelines import Expected
+from keras_ctk._data.replicas import replicas_for, workers_of
 from keras_ctk._data.traced import Traced
 from keras_ctk._network import internals
 from keras_ctk._network.call import PureModel, zeroed_by_cudnn
@@ -243,6 +245,12 @@ def expected_inputs(model: keras.Model, labelled: bool = True) -> Expected:
     inputs = tf.nest.flatten(nest)
     names = sorted(nest) if isinstance(nest, Mapping) else [tensor.name for tensor in inputs]
     return Expected(tuple(tuple(tensor.shape) for tensor in inputs), tuple(names), preprocessing)
+
+
+def expected_shards(*models: keras.Model, labelled: bool = True) -> Expected:
+    """Returns the last model's `expected_inputs`, for a call whose data may be sharded."""
+    workers = workers_of(replicas_for(*models))
+    return replace(expected_inputs(models[-1], labelled), workers=workers)
 
 
 def plain_outputs(

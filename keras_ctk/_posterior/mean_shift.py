@@ -85,6 +85,8 @@ def find_mode(
     # However far μ moves, its error must be small beside the spread that a sample has.
     ceiling = min(linear.size, float(curvature.totals.rows.sum()))
     gained, iterations = 0.0, 0
+    if kept := curvature.backup.load("mean"):
+        mode, gained = tf.cast(kept[0], dtype), float(kept[1])
     curvature.monitor.begin_phase("Solving for the mean", USUAL_PASSES, rtol)
     while True:
         gradient = curvature.sum(score_step, noise, mode) - prior_product(mode - centre)
@@ -102,6 +104,8 @@ def find_mode(
             iterations += 1
             left = float(row_dots(state.residual, state.preconditioned)[0])
             size = np.clip(2 * gained + float(row_dots(state.solution, gradient)[0]), 1, ceiling)
+            if quadratic:  # Every step of the solver is then an improvement.
+                curvature.backup.save("mean", [mode + state.solution, size / 2])
             enough = max(rtol**2 * size / 2, (1e-8 if quadratic else 1e-2) * squared)
             if left <= enough or iterations >= curvature.settings.max_iterations:
                 break
@@ -117,6 +121,7 @@ def find_mode(
             return tf.cast(mode, linear.dtype), residual
         gained += objective[0] - objective[best]
         mode += _STEP_LENGTHS[best] * state.solution
+        curvature.backup.save("mean", [mode, gained])
 
 
 def check_shiftable(likelihoods: Sequence[Likelihood]) -> None:

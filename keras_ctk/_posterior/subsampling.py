@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from keras_ctk._base import seeds
+from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.batch import absent, rebatch
 from keras_ctk._posterior.cost import GRADIENT, Rates
@@ -50,10 +51,15 @@ def _effective_share(curvature: Curvature) -> float:
     ignores = any(each.ignore_class is not None for each in curvature.likelihoods)
     if absent(examples.probe.weight) and labeller.class_weight is None and not ignores:
         return 1.0
-    sums = np.zeros((2, len(curvature.likelihoods)))
-    for batch in rebatch(examples, curvature.sizer.for_products()):
-        weights = np.array([each.sum((1, 2), float) for each in labeller(batch).weight])
-        sums += weights.sum(1), np.square(weights).sum(1)
+
+    def own_sums() -> Array:
+        sums = np.zeros((2, len(curvature.likelihoods)))
+        for batch in rebatch(examples.own(), curvature.sizer.for_products()):
+            weights = np.array([each.sum((1, 2), float) for each in labeller(batch).weight])
+            sums += weights.sum(1), np.square(weights).sum(1)
+        return sums
+
+    sums = np.sum(examples.workers.gathered(own_sums), 0)
     return float(np.min(sums[0] ** 2 / np.maximum(sums[1], 1e-300))) / examples.count
 
 

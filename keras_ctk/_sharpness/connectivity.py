@@ -12,7 +12,7 @@ from keras_ctk._curvature.ggn import check_finite
 from keras_ctk._data.examples import open_examples
 from keras_ctk._jacobian.linearisation import Linearisation, Space, linearise
 from keras_ctk._linalg.estimate import Estimate
-from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._network.model_structure import expected_shards
 from keras_ctk._network.subset import Subset, check_subset
 from keras_ctk._network.suitability import check_model
 from keras_ctk._sharpness.estimators import NAMES, Estimator, EstimatorName
@@ -153,7 +153,7 @@ def connectivity_sharpness(
         estimator, rtol, subset, outputs, space, batch_size, seed, jit_compile, memory_budget
     )
     check_model(model)
-    expected = expected_inputs(model, labelled=False)
+    expected = expected_shards(model, labelled=False)
     examples = open_examples((x, None, sample_weight), expected, steps, batch_size)
     linear, measure = options.prepare(model, examples.probe.x, examples.largest)
     linear.warn_if_flat()

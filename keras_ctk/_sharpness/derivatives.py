@@ -10,7 +10,7 @@ from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.diagonal import empirical_cotangents
 from keras_ctk._curvature.ggn import Curvature, check_finite
-from keras_ctk._data.run import Feed, total
+from keras_ctk._data.run import Feed
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._linalg.estimate import Estimate
 from keras_ctk._sharpness.estimators import SharedProbe
@@ -37,8 +37,8 @@ def empirical_fisher(curvature: Curvature, along_weights: bool) -> Estimate:
 
     compiled = curvature.step(step, "jvp" if along_weights else "norms", key=("F", along_weights))
     size = curvature.batch_size if along_weights else curvature.sizer.for_gradients("norms")
-    given = linear.point, curvature.settings.noise, LossLandscape(curvature).weights[None]
-    value = float(total(compiled, curvature.batches(), size, *given))
+    given = curvature.settings.noise, LossLandscape(curvature).weights[None]
+    value = float(curvature.total(compiled, curvature.own_batches(), size, *given))
     check_finite(value)
     return Estimate(value / curvature.examples.counted_weight, 0.0)
 

@@ -78,7 +78,8 @@ class Deciding(Predicting):
             200
         """
         with self._state.changing():
-            inputs = Inputs(self._fitted(), x, batch_size, steps, verbose, y, sample_weight)
+            given = x, batch_size, steps, verbose, y, sample_weight
+            inputs = Inputs(self._fitted(), *given, self._workers())
             gives_up = x is None and y is None
             scores, count = (None, 0) if gives_up else _scores(inputs, groups, self._seed)
             report = replace(inputs.fitted.report, num_conformal=count)

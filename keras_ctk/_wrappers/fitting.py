@@ -4,6 +4,7 @@ Their examples continue that of `ConnectivityLaplace`.
 """
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, cast
@@ -23,13 +24,14 @@ from keras_ctk._data.seen import Seen
 from keras_ctk._distillation.fitting import distil
 from keras_ctk._jacobian.linearisation import Space
 from keras_ctk._labelling import Labeller, require_labels
-from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._network.model_structure import expected_shards
 from keras_ctk._posterior import diagnostics
 from keras_ctk._posterior.covariance import Groups
 from keras_ctk._posterior.fitted import Fitted, Posterior
 from keras_ctk._posterior.fitting import fit_posterior, with_kl
 from keras_ctk._posterior.plan import Plan, check_predictable, plan_fit
 from keras_ctk._posterior.prior import from_weight_decay
+from keras_ctk._posterior.resuming import backup_of
 from keras_ctk._posterior.updating import update_posterior
 from keras_ctk._saving import stored_posterior
 from keras_ctk._wrappers.distilled import Distilled
@@ -69,6 +71,7 @@ class Wrapper(StoredWrapper):
         validation_steps: int | None = None,
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         verbose: Verbose = "auto",
+        backup_dir: str | os.PathLike[str] | None = None,
         shuffle: bool = False,
         epochs: None = None,
     ) -> keras.callbacks.History:
@@ -92,6 +95,8 @@ class Wrapper(StoredWrapper):
             validation_steps: How many batches of `validation_data` to read once and keep.
             callbacks: Keras callbacks. They see each step of the solver as an epoch.
             verbose: 0 to print nothing.
+            backup_dir: A folder in which the state is kept after each pass over the data. If the
+                fit is killed, the same call resumes from there. The backup is deleted at the end.
             shuffle: It is ignored, since the posterior does not depend on the examples' order.
             epochs: It is refused, since there is nothing to train.
 
@@ -100,7 +105,8 @@ class Wrapper(StoredWrapper):
 
         Raises:
             ValueError: If the data or the labels do not suit the model, the data changes between
-                passes, or the model's derivative fails its self-checks.
+                passes, the model's derivative fails its self-checks, or `backup_dir` holds the
+                backup of a fit with other weights, data or options.
             MemoryError: If the method would not fit in `memory_budget`.
 
         Example:
@@ -124,13 +130,13 @@ class Wrapper(StoredWrapper):
             require_labels(examples.probe)
             check_columns(validation_data, columns := columns_of(x))
             curvature = self._curvature(examples, batch_size, progress)
-            fitted = self._posterior(curvature, class_weight, validation, progress)
+            fitted = self._posterior(curvature, class_weight, validation, progress, backup_dir)
             progress.end()
             self._state.fitted = replace(fitted, columns=columns).following(self._state.fitted)
         return progress.history
 
     def _expected_inputs(self) -> Expected:
-        return expected_inputs(self._setup.model)
+        return expected_shards(self, self._setup.model)
 
     def _curvature(
         self, examples: Examples, batch_size: int | None, monitor: Monitor, check: bool = True
@@ -153,6 +159,7 @@ class Wrapper(StoredWrapper):
         class_weight: Any,
         validation: Examples | None,
         progress: Progress,
+        backup_dir: str | os.PathLike[str] | None,
     ) -> Posterior:
         options, labeller = (
             self._setup.options,
@@ -164,10 +171,13 @@ class Wrapper(StoredWrapper):
         method, curvature = options.method_for(whole, validation, self._needs.kl)
         check_predictable(curvature, method)
         seen = whole.seen()
+        prior = options.prior(will_be_tuned=validation is not None, is_for_bound=self._needs.kl)
+        if backup_dir is not None:
+            backup = backup_of(backup_dir, whole, options, prior, method)
+            curvature = replace(curvature, backup=backup)
         curvature = curvature.with_features().with_totals()
         if self._needs.kl:
             check_boundable(curvature)
-        prior = options.prior(will_be_tuned=validation is not None, is_for_bound=self._needs.kl)
         if options.prior_scale == "weight_decay":
             curvature, prior = from_weight_decay(curvature, prior)
         sample = f"{curvature.examples.count:,} of " * (curvature.scale > 1)
@@ -181,7 +191,9 @@ class Wrapper(StoredWrapper):
         if validation is None:
             diagnostics.warn_about_noise(curvature, scales)
             diagnostics.warn_if_underconfident(curvature, prior, fitted.predictor)
-        return with_kl(curvature, prior, fitted, scales.noise) if self._needs.kl else fitted
+        fitted = with_kl(curvature, prior, fitted, scales.noise) if self._needs.kl else fitted
+        curvature.backup.delete()
+        return fitted
 
     @full_float32()
     def plan(
@@ -348,7 +360,7 @@ class Wrapper(StoredWrapper):
             TensorShape([200, 1])
         """
         fitted, options, bars = self._fitted(), self._setup.options, Bars(verbose)
-        batches = Inputs(fitted, x, batch_size, steps).batches()
+        batches = Inputs(fitted, x, batch_size, steps, workers=self._workers()).batches()
         check_columns(validation_data, fitted.columns)
         validation = open_validation(
             validation_data, self._expected_inputs(), validation_steps, batch_size

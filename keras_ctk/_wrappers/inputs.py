@@ -12,9 +12,11 @@ import tensorflow as tf
 from keras_ctk._base.types import Nest, Verbose
 from keras_ctk._data.batch import Batch
 from keras_ctk._data.columns import check_columns
+from keras_ctk._data.examples import Examples
 from keras_ctk._data.names import keys_of
 from keras_ctk._data.run import DEFAULT_BATCH_SIZE
 from keras_ctk._data.sources import Source, checked, open_source
+from keras_ctk._data.workers import ALONE, Workers
 from keras_ctk._labelling import Labeller
 from keras_ctk._likelihoods.predictive import Prediction
 from keras_ctk._likelihoods.scores import Scored
@@ -28,7 +30,11 @@ from keras_ctk._wrappers.progress import Bars
 
 @dataclass(frozen=True)
 class Inputs:
-    """The state that a call has read, with its data in any form that `fit` takes."""
+    """The state that a call has read, with its data in any form that `fit` takes.
+
+    Attributes:
+        workers: Those that may each give a shard. The data is then their union, in no set order.
+    """
 
     fitted: Fitted
     x: Any
@@ -37,6 +43,7 @@ class Inputs:
     verbose: Verbose = 0
     y: Any = None
     sample_weight: Any = None
+    workers: Workers = ALONE
 
     def batches(self) -> Iterator[Batch]:
         """Returns one pass over the data, which refuses values that are unfit."""
@@ -124,7 +131,7 @@ class Inputs:
         keys, arrays = keys_of("groups", groups), self._open().given
         if arrays is None:
             raise ValueError(
-                "`groups` needs `x` as arrays, since a dataset or a generator may give its "
+                "`groups` needs `x` as arrays, since a dataset, a generator or shards may give the "
                 "examples in another order than `groups` has. Pass arrays."
             )
         if len(keys) != arrays.size:
@@ -166,4 +173,8 @@ class Inputs:
         self.fitted.ensemble.check_unchanged()
         data = self.x, self.y, self.sample_weight
         expected = expected_inputs(self.fitted.ensemble.signature.model)
-        return open_source(*data, expected=expected, steps=self.steps, batch_size=self.batch_size)
+        source = open_source(*data, expected=expected, steps=self.steps, batch_size=self.batch_size)
+        if self.workers is ALONE:
+            return source
+        examples = Examples(source, workers=self.workers)
+        return Source(examples.__iter__, given=examples.given)

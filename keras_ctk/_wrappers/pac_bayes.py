@@ -17,7 +17,7 @@ from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.examples import Examples, chained, open_examples
 from keras_ctk._jacobian.linearisation import Space
 from keras_ctk._labelling import Labeller, require_labels
-from keras_ctk._network.model_structure import expected_inputs
+from keras_ctk._network.model_structure import expected_shards
 from keras_ctk._posterior.methods import choose_method
 from keras_ctk._posterior.options import PosteriorOptions
 from keras_ctk._wrappers.fitting import Wrapper
@@ -168,7 +168,7 @@ def pac_bayes_bound(
     """
     bounder: Bounder = arguments.checked_options("pac_bayes_bound", Bounder, options)
     arguments.keras_model(model)
-    expected, batch_size = expected_inputs(model), bounder.batch_size
+    expected, batch_size = expected_shards(model), bounder.batch_size
     unseen, seen = open_examples((x, y, sample_weight), expected, steps, batch_size), None
     if steps is not None:
         check_not_repeated(input_hashes(unseen))

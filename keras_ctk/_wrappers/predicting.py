@@ -13,6 +13,8 @@ import numpy as np
 from keras_ctk._base import arguments
 from keras_ctk._base.results import Result
 from keras_ctk._base.types import Nest, Verbose
+from keras_ctk._data.replicas import replicas_for, workers_of
+from keras_ctk._data.workers import Workers
 from keras_ctk._posterior.fitted import Fitted
 from keras_ctk._posterior.report import Report
 from keras_ctk._prediction import distributions
@@ -62,6 +64,9 @@ class Predicting(SafeSaving):
                 "that the model was trained on."
             )
         return fitted
+
+    def _workers(self) -> Workers:
+        return workers_of(replicas_for(self, self._fitted().ensemble.signature.model))
 
     @property
     def report(self) -> Report:
@@ -341,7 +346,8 @@ class Predicting(SafeSaving):
             >>> round(bayes.evaluate(x_test, y_test, verbose=0))
             1
         """
-        inputs = Inputs(self._fitted(), x, batch_size, steps, verbose, y, sample_weight)
+        given = x, batch_size, steps, verbose, y, sample_weight
+        inputs = Inputs(self._fitted(), *given, self._workers())
         logs = evaluation.evaluate(self, inputs, self._needs, self._listeners(callbacks, verbose))
         if return_dict:
             return logs

@@ -1,12 +1,6 @@
 """`tf.distribute`: the work is shared, and the results are those of one device."""
 
 import functools
-import json
-import runpy
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -23,8 +17,6 @@ from keras_ctk._data.step import Step
 from keras_ctk._data.traced import Traced
 
 pytestmark = pytest.mark.xdist_group("distributed")
-HERE = Path(__file__).parents[1]
-ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 
 @functools.cache
@@ -128,18 +120,3 @@ def test_the_bound(shares):
     alone, found = (ctk.pac_bayes_bound(m, x, y, **options) for m in (case.model, model))
     assert 3 in shares
     assert (found.bound, found.kl) == pytest.approx((alone.bound, alone.kl), rel=1e-4)
-
-
-def test_two_worker_processes_match_one_and_refuse_to_differ(tmp_path):
-    # Workers listen on every interface, so they only run where loopback is the only one.
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("No network namespace can be made here.")
-    subprocess.run([*ISOLATED, sys.executable, HERE / "workers.py", tmp_path], check=True)
-    example = runpy.run_path(HERE.parent / "examples/multi_worker.py")
-    _, alone = example["analyse"](tf.distribute.get_strategy())
-    for index in range(2):
-        found, (sharded, longer, moved) = json.loads((tmp_path / f"{index}.json").read_text())
-        assert found == pytest.approx(alone, rel=1e-4)
-        assert "same examples in the same order" in sharded
-        assert "same examples in the same order" in longer
-        assert "same weights" in moved

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature, check_finite
 from keras_ctk._curvature.sketch import Sketch
+from keras_ctk._data.fingerprint import digest
 from keras_ctk._linalg.cg import Iterate, conjugate_gradients, row_dots
 from keras_ctk._posterior.cost import Cost
 from keras_ctk._posterior.covariance import Solution
@@ -65,7 +66,9 @@ class Sampler:
             curvature.label_noise(count, head)
             for head in np.eye(len(curvature.likelihoods), dtype=bool)
         ]
-        self.solution: Tensor = None
+        self._name = f"samples {count}"
+        kept = curvature.backup.load(self._name)
+        self.solution: Tensor = tf.cast(kept[0], self._dtype) if kept else None
         self.residual = np.inf
         self._stopped = False
 
@@ -75,6 +78,12 @@ class Sampler:
 
     def solve(self, noise: Array) -> tuple[Array, Array]:
         """Solve at this σ, and return NK − dof and dof for each head."""
+        name = f"solved {self._count} {digest(noise)}"
+        freedom, dof, residual = self._curvature.backup.kept(name, lambda: self._solve(noise))
+        self.residual = float(residual)
+        return freedom, dof
+
+    def _solve(self, noise: Array) -> tuple[Array, Array, float]:
         curvature, settings = self._curvature, self._curvature.settings
         precondition, variance = self._sketch.preconditioner(noise), self._prior_scale**2
         data_part = self._data_part(noise)
@@ -112,10 +121,11 @@ class Sampler:
             states, dof = start()
             take(next(states))
             if self.residual <= settings.rtol or self.residual > previous / 2 or spent():
-                return self._freedom(noise, dof), dof
+                return self._freedom(noise, dof), dof, self.residual
             previous = self.residual if iterations else np.inf
             while self.residual > 0.9 * settings.rtol and not spent():
                 take(next(states))
+                curvature.backup.save(self._name, [self.solution])
                 iterations += 1
             del states
 

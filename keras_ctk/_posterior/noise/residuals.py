@@ -166,6 +166,7 @@ def _ratios(fit: NoiseFit, rows: Batch | None) -> Any:
 def _outputs(curvature: Curvature, features: bool) -> Iterator[tuple[Batch, Nest]]:
     """For each head of the sampled examples: f, its mask and, if asked for, its features."""
     linear, size = curvature.linear, curvature.sizer.for_products()
+    workers = curvature.examples.workers
 
     def step(feed: Feed, point: Point) -> Nest:
         if features:
@@ -176,13 +177,14 @@ def _outputs(curvature: Curvature, features: bool) -> Iterator[tuple[Batch, Nest
         return list(zip(forward.outputs, forward.masks, hidden, strict=True))
 
     def sampled() -> Iterator[Batch]:
-        rng = seeds.generator(curvature.settings.seed, "residuals")
+        rng = workers.own_generator(seeds.generator(curvature.settings.seed, "residuals"))
         widths = [head.width for head in linear.structure.heads]
         examples = min(curvature.examples.count, *curvature.totals.rows / widths)
         positions = np.min(curvature.totals.rows / widths) / examples
         chance = np.clip(4 * _MOST_ROWS / positions, 4 * _FEWEST_ROWS, _MOST_ROWS) / examples
-        for batch in curvature.batches(size):
+        for batch in curvature.own_batches(size):
             yield batch.take(np.flatnonzero(rng.random(batch.size) < chance))
 
     curvature.monitor.begin_phase("Estimating the noise")
-    return each(curvature.plain_step(step, ("residuals", features)), sampled(), size, linear.point)
+    compiled = curvature.plain_step(step, ("residuals", features))
+    return each(compiled, workers.merged(sampled()), size, linear.point)

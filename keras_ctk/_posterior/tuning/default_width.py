@@ -10,6 +10,7 @@ they were solved for, so there each head gets a spread. The rules read only the 
 eigenvalues of α²G, so they are as invariant to rescaling as the posterior is.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._data.batch import Batch, Reservoir, absent, rebatch
 from keras_ctk._data.fingerprint import hashes
+from keras_ctk._data.workers import ALONE
 from keras_ctk._likelihoods.base import Calibration, Likelihood
 from keras_ctk._likelihoods.classifier import Classifier
 from keras_ctk._posterior.linearised import LinearisedPredictor
@@ -190,9 +192,15 @@ def _standardised(
 
 def _sample(curvature: Curvature) -> list[Batch]:
     """Returns distinct examples that count. Their hashes pick them, so order plays no part."""
+    examples = curvature.examples
+    own = examples.workers.on_each(lambda: _picked(curvature, examples.own()))
+    return own if examples.workers is ALONE else _picked(curvature, examples.workers.merged(own))
+
+
+def _picked(curvature: Curvature, batches: Iterable[Batch]) -> list[Batch]:
     count = np.clip(_ENOUGH_OUTPUTS // curvature.num_outputs, _FEWEST_EXAMPLES, _MOST_EXAMPLES)
     reservoir, offered = Reservoir(int(count)), set()
-    for batch in rebatch(curvature.examples, curvature.sizer.for_products()):
+    for batch in rebatch(batches, curvature.sizer.for_products()):
         counts = np.any([each.any((1, 2)) for each in curvature.labeller(batch).weight], 0)
         priority = np.where(counts, hashes(batch.x) + 1.0, 0.0)
         for row in np.flatnonzero(priority > reservoir.threshold):
