@@ -12,7 +12,7 @@ from benchmarks.predictions._pretrained_tasks import TASKS, for_keras
 from benchmarks.shared import images
 from benchmarks.shared.timing import peak_gib, seconds, timed
 
-DRAWS, NEIGHBOUR, FAMILIAR = 8, 10, 400
+DRAWS, NEIGHBOUR, FAMILIAR = 8, 10, 300
 
 
 def _path(name, seed, ending):

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from benchmarks.shared import images
 
-VALIDATION, TEST, FOREIGN = 200, 1000, 200
+VALIDATION, TEST, FOREIGN = 200, 600, 200
 
 
 class Data(NamedTuple):
@@ -63,7 +63,7 @@ class Text:
 class Images:
     """An ImageNet ResNet-18 on 1,000 CIFAR-10 images of 64 by 64 pixels. Its last stage trains."""
 
-    epochs, batch_size = 6, 64
+    epochs, batch_size = 4, 64
 
     @staticmethod
     def data(folder, seed):

@@ -25,7 +25,7 @@ _LONGEST_SIDE = 1200
 """A longer side keeps only its diagonal."""
 _FEWEST_GRADIENTS, _CHEAP_GRADIENTS, _MOST_GRADIENTS = 128, 256, 1024
 _SMALLEST_BATCH, _SMALLEST_COSTLY_BATCH = 8, 2
-_COSTLY = 2**26
+COSTLY = 2**26
 """Multiplications for one example, past which fewer passes are worth slightly noisier factors."""
 _CHEAP = 2**21
 """Multiplications that take less time than starting a step."""
@@ -65,7 +65,7 @@ def schedule(curvature: Curvature) -> tuple[int, int]:
     )
     wanted = _CHEAP_GRADIENTS if work < 8 * _CHEAP and not linear.flow.loops else _FEWEST_GRADIENTS
     wanted = min(max([wanted, *map(int, thin)]), _MOST_GRADIENTS)
-    smallest = _SMALLEST_COSTLY_BATCH if linear.flow.multiplications > _COSTLY else _SMALLEST_BATCH
+    smallest = _SMALLEST_COSTLY_BATCH if linear.flow.multiplications > COSTLY else _SMALLEST_BATCH
     size = min(max(math.ceil(count / wanted), smallest), curvature.sizer.for_products())
     return size, max(1, round(wanted / math.ceil(count / size)))
 

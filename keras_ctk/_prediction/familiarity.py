@@ -3,8 +3,8 @@
 Four scores fail on different inputs: the last hidden features' Mahalanobis distance; their angle to
 the nearest cluster of validation examples; the uncertainty under a wide posterior that tuning does
 not touch; and that posterior's variance, which may also be too small, as for a faint image. Each
-becomes a p-value among the validation data's own scores. Minus the sum of their logarithms, the
-surprise, is ranked there again, which makes the result uniform.
+becomes a p-value among the validation data's own scores. Minus a weighted sum of their logarithms,
+the surprise, is ranked there again, which makes the result uniform.
 
 A validation example is scored as if it were new, against a summary that it had no part in.
 """
@@ -30,7 +30,10 @@ from keras_ctk._prediction.summaries import Uncalibrated
 
 _MOST_SCORES = 8192
 _LARGEST = 1e9
+_ANGLE_WEIGHT = 4.0
+"""The angle is the only score that seldom points the wrong way. The others have a weight of 1."""
 _SUMMARY = ("scale", "mean", "covariance", "centres")
+_OPTIONAL = ("of_tokens", "angle_weight")
 # The same input can round differently in another batch, and a tie must still count as one.
 _ROUNDING = 1e-4
 
@@ -50,6 +53,7 @@ class Reference:
         data: A checksum of the examples in that order.
         has_examples: Whether it was read from format 2, and so holds single examples' features.
         of_tokens: Whether the features are a Transformer's mean token, and not the last ones.
+        angle_weight: That of the angle in the surprise. It is 1 in a file that does not record it.
     """
 
     wide: Mapping[str, Array]
@@ -60,6 +64,7 @@ class Reference:
     data: int
     has_examples: bool = False
     of_tokens: bool = False
+    angle_weight: float = 1.0
 
     @classmethod
     def of(
@@ -74,10 +79,11 @@ class Reference:
         places = np.argsort(order)[copy_of]
         rows = np.argsort(places, kind="stable")
         scores = np.c_[distances[places], uncertainties][rows].astype(np.float32)
-        surprise, of_distances = _own_surprises(scores)
+        surprise, of_distances = _own_surprises(scores, _ANGLE_WEIGHT)
         of_distances = rng.permutation(of_distances)  # A pair of scores could identify an example.
         blurred = _sorted_and_blurred(scores, rng)
-        return cls(wide, summary, blurred, surprise, of_distances, digest(keys[rows]))
+        fields = wide, summary, blurred, surprise, of_distances, digest(keys[rows])
+        return cls(*fields, angle_weight=_ANGLE_WEIGHT)
 
     def by_features_alone(self) -> "Reference":
         """Returns it without the uncertainties, which an update of the posterior makes stale."""
@@ -101,7 +107,7 @@ class Reference:
         if self.has_examples:
             return own | {"features": self.summary.centres, "largest": self.summary.scale}
         summary = {name: getattr(self.summary, name) for name in _SUMMARY}
-        own |= {"of_tokens": np.array(True)} if self.of_tokens else {}
+        own |= {name: np.array(getattr(self, name)) for name in _OPTIONAL}
         return (
             own | summary | {"surprise": self.surprise, "distance_surprise": self.distance_surprise}
         )
@@ -113,9 +119,10 @@ class Reference:
         if "features" not in arrays:
             summary = FeatureSummary(**{name: arrays[name] for name in _SUMMARY}, neighbour=1)
             surprises = arrays["surprise"], arrays["distance_surprise"]
-            return cls(wide, summary, scores, *surprises, data, of_tokens="of_tokens" in arrays)
+            options = {name: arrays[name].item() for name in _OPTIONAL if name in arrays}
+            return cls(wide, summary, scores, *surprises, data, **options)
         summary = FeatureSummary.of_format_2(arrays["features"], arrays["largest"])
-        return cls(wide, summary, scores, *_own_surprises(scores), data, True)
+        return cls(wide, summary, scores, *_own_surprises(scores, 1.0), data, True)
 
     def distances(self, features: Pooled) -> Tensor:
         """Returns `FeatureSummary.distances` for the kind of features that it summarises."""
@@ -128,7 +135,8 @@ class Reference:
             scores = tf.concat([scores, _uncertainties(self.wide, likelihoods, heads)], -1)
         # Only an export sees NaN, since it cannot refuse it.
         is_finite = tf.reduce_all(tf.math.is_finite(scores), -1)
-        return tf.where(is_finite, _surprise(self.scores, scores, new=True), _LARGEST)
+        surprise = _surprise(self.scores, scores, self.angle_weight, new=True)
+        return tf.where(is_finite, surprise, _LARGEST)
 
 
 class Familiarity:
@@ -220,19 +228,21 @@ def _uncertainties(
     return tf.concat(found, -1)
 
 
-def _surprise(known: Array, scores: Tensor, new: bool) -> Tensor:
-    """Returns minus the sum of the scores' log-p-values, in which all heads count as one."""
+def _surprise(known: Array, scores: Tensor, angle_weight: float, new: bool) -> Tensor:
+    """Returns minus a weighted sum of the scores' log-p-values. All the heads count as one."""
     scores = tf.cast(scores, tf.float64)
     p = [_p_value(column, scores[:, i], new) for i, column in enumerate(known.T)]
     for i in range(3, len(p), 2):  # A variance is unusual in either direction.
         p[i] = tf.minimum(2 * tf.minimum(p[i], _p_value(-known[:, i], -scores[:, i], new)), 1)
     logs = -tf.math.log(p)
-    return logs[0] + logs[1] + (2 * tf.reduce_mean(logs[2:], 0) if len(p) > 2 else 0)
+    return logs[0] + angle_weight * logs[1] + (2 * tf.reduce_mean(logs[2:], 0) if len(p) > 2 else 0)
 
 
-def _own_surprises(scores: Array) -> tuple[Array, Array]:
+def _own_surprises(scores: Array, weight: float) -> tuple[Array, Array]:
     """Returns the known examples' surprise from all the scores, and from the distances alone."""
-    every, distances = (_surprise(each, each, new=False) for each in (scores, scores[:, :2]))
+    every, distances = (
+        _surprise(each, each, weight, new=False) for each in (scores, scores[:, :2])
+    )
     return every.numpy(), distances.numpy()
 
 

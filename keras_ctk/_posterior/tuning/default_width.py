@@ -20,6 +20,7 @@ import scipy.special
 
 from keras_ctk._base.types import Array
 from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._curvature.kronecker import COSTLY
 from keras_ctk._data.batch import Batch, Reservoir, absent, rebatch
 from keras_ctk._data.fingerprint import hashes
 from keras_ctk._data.workers import ALONE
@@ -30,6 +31,8 @@ from keras_ctk._prediction.ensemble import Ensemble
 from keras_ctk._prediction.summaries import KeepMoments, Uncalibrated
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES, _ENOUGH_OUTPUTS = 4, 128, 2**17
+_EXAMPLES_BEFORE_TUNING = 32
+"""Enough for a costly network whose width is only where the tuning starts."""
 
 # For classifiers. `docs/benchmarks.md` says on which models the constants were chosen.
 _HARMLESS_VARIANCE = 0.25
@@ -70,7 +73,9 @@ def with_default_width(
     rescalable = predictor.mean is None and covariance.root_scales(predictor.root_width) is not None
     if rescalable and all(each.additive for each in likelihoods):
         return _with_wider_prior(predictor, curvature)
-    heads = _training_variances(predictor, curvature, changes)
+    is_rough = will_be_tuned and curvature.linear.flow.multiplications > COSTLY
+    sample = _sample(curvature, _EXAMPLES_BEFORE_TUNING if is_rough else _MOST_EXAMPLES)
+    heads = _training_variances(predictor, curvature, sample, changes)
 
     def excess(head: _Variances, factor: float = 1.0) -> float:
         """Returns the head's variance over the allowed one, if α is multiplied by `factor`."""
@@ -129,10 +134,10 @@ def _with_wider_prior(predictor: LinearisedPredictor, curvature: Curvature) -> L
 
 
 def _training_variances(
-    predictor: LinearisedPredictor, curvature: Curvature, wanted: list[bool]
+    predictor: LinearisedPredictor, curvature: Curvature, sample: list[Batch], wanted: list[bool]
 ) -> dict[int, _Variances]:
     """Predicts a sample of the training inputs. A head with no label in it is left out."""
-    sample, monitor = _sample(curvature), curvature.monitor
+    monitor = curvature.monitor
     margins: dict[int, list[Array]] = {}
     squares: dict[int, Array] = {}
     monitor.begin_phase("Choosing the posterior's width")
@@ -190,16 +195,16 @@ def _standardised(
     return np.abs(mean / unit).ravel(), (root / unit[..., None]).reshape(mean.size, root.shape[-1])
 
 
-def _sample(curvature: Curvature) -> list[Batch]:
+def _sample(curvature: Curvature, most: int) -> list[Batch]:
     """Returns distinct examples that count. Their hashes pick them, so order plays no part."""
-    examples = curvature.examples
-    own = examples.workers.on_each(lambda: _picked(curvature, examples.own()))
-    return own if examples.workers is ALONE else _picked(curvature, examples.workers.merged(own))
+    count = int(np.clip(_ENOUGH_OUTPUTS // curvature.num_outputs, _FEWEST_EXAMPLES, most))
+    workers = curvature.examples.workers
+    own = workers.on_each(lambda: _picked(curvature, curvature.examples.own(), count))
+    return own if workers is ALONE else _picked(curvature, workers.merged(own), count)
 
 
-def _picked(curvature: Curvature, batches: Iterable[Batch]) -> list[Batch]:
-    count = np.clip(_ENOUGH_OUTPUTS // curvature.num_outputs, _FEWEST_EXAMPLES, _MOST_EXAMPLES)
-    reservoir, offered = Reservoir(int(count)), set()
+def _picked(curvature: Curvature, batches: Iterable[Batch], count: int) -> list[Batch]:
+    reservoir, offered = Reservoir(count), set()
     for batch in rebatch(batches, curvature.sizer.for_products()):
         counts = np.any([each.any((1, 2)) for each in curvature.labeller(batch).weight], 0)
         priority = np.where(counts, hashes(batch.x) + 1.0, 0.0)
