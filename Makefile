@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-TUTORIALS := $(basename $(notdir $(wildcard docs/tutorials/*.md)))
+# The text classifier needs KerasHub and a file of labelled text, so it is run by itself.
+TUTORIALS := $(filter-out text_classifier,$(basename $(notdir $(wildcard docs/tutorials/*.md))))
 TESTED ?= $(BIN)/python
 PYTEST = MALLOC_ARENA_MAX=2 "$(TESTED)" -m pytest -n 2 --dist loadgroup
 # TensorFlow never frees what XLA has compiled, so `test-all` takes three rounds of processes.

@@ -80,6 +80,7 @@ nav:
   - Run and serve it:
       - tutorials/on_a_phone.md
       - tutorials/pretrained_backbone.md
+      - tutorials/text_classifier.md
       - pretrained.md
       - serving.md
       - saving.md

@@ -53,8 +53,8 @@ def run(monkeypatch, tmp_path, capsys):
 def test_every_script_has_a_test_and_every_tutorial_a_script():
     helpers = {"command_line", "image_sets", "phone", "resnet18"}
     scripts = {path.stem for path in EXAMPLES.glob("*.py")} - helpers
-    # `test_distributed.py` runs that one.
-    assert {name for name in scripts if f"test_{name}" not in globals()} == {"multi_worker"}
+    elsewhere = {"multi_worker", "text_classifier"}  # In `test_shards.py` and `test_keras_hub.py`.
+    assert {name for name in scripts if f"test_{name}" not in globals()} == elsewhere
     tutorials = {path.stem for path in ROOT.glob("docs/tutorials/*.md")}
     assert tutorials == scripts - {"quickstart", "multi_worker"}
     for name in tutorials:

@@ -48,6 +48,7 @@ def work(path, function, folder, index):
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    sys.path.append(os.getcwd())  # For a module that imports from the repository's root.
     found = runpy.run_path(path)[function](strategy, int(index), Path(folder))
     Path(folder, f"{index}.json").write_text(json.dumps(found))
 

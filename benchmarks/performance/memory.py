@@ -21,11 +21,6 @@ BUDGET = 2**28
 METHODS = ("exact", "kronecker", "rto", "low_rank", "diagonal")
 
 
-def wide_head(rng):
-    stack = keras.Input((128,), dtype="int32"), layers.Embedding(4000, 16), layers.Dense(4000)
-    return keras.Sequential(stack), *rng.integers(4000, size=(2, 32, 128)), 2
-
-
 def long_lstm(rng):
     model = keras.Sequential([keras.Input((400, 1)), layers.LSTM(32), layers.Dense(3)])
     return model, rng.normal(size=(32, 400, 1)), rng.integers(3, size=32), 8
@@ -38,7 +33,7 @@ def attention(rng):
     return model, rng.normal(size=(64, 512, 8)), rng.integers(3, size=64), 8
 
 
-MODELS = {each.__name__: each for each in (wide_head, long_lstm, attention)}
+MODELS = {each.__name__: each for each in (long_lstm, attention)}
 
 
 def growth(name, method):

@@ -47,7 +47,10 @@ def fit(folder, name, seed):
     x = for_keras(data.test[0][:64])
     ours, own = timed([lambda f=f: f.predict(x, verbose=0) for f in (bayes, model)], 1)[:, 1]
     file_ratio = files[0].stat().st_size / files[1].stat().st_size
-    return found | {"file_ratio": round(file_ratio, 3), "prediction_ratio": round(ours / own, 1)}
+    return found | {
+        "file_ratio": round(file_ratio, 3),
+        "prediction_ratio": round(float(ours / own), 1),
+    }
 
 
 def _nll(logs, y):

@@ -62,7 +62,12 @@ def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> l
     parts = own_rows() if examples.workers is ALONE else examples.workers.merged(own_roots())
     if not curvature.backup.is_kept:
         return grown(parts)
-    return grown([curvature.backup.kept("roots", lambda: [e.matrix() for e in grown(parts)])])
+
+    def triangles() -> list[Array]:
+        """A short root is the examples' own rows, from which their inputs could be read."""
+        return [np.linalg.qr(growing.matrix(), "r") for growing in grown(parts)]
+
+    return grown([curvature.backup.kept("roots", triangles)])
 
 
 class DenseSpectrum:

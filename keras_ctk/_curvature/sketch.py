@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.ggn import Curvature
 from keras_ctk._curvature.sketch_rows import choose_rows, merge_rows, row_products, scaled_rows
@@ -15,10 +16,14 @@ from keras_ctk._data.run import run
 from keras_ctk._jacobian.steps import product_step
 from keras_ctk._linalg.cg import Operator
 from keras_ctk._linalg.factor import GrowingRoot, eigenpairs
-from keras_ctk._linalg.low_rank import LowRank, from_eigenpairs, from_gram, products
+from keras_ctk._linalg.low_rank import LowRank, from_eigenpairs, from_gram, leading_part, products
 
 # Past this α²·tr G, float32 loses the eigenvalues near the prior's.
 _FLOAT32_LIMIT = 3e5
+_LEADING = 5
+"""One in so many of a sampled sketch's eigenvalues is trusted."""
+_FEWEST_ROWS, _WIDE = 500, 16
+"""A sketch with fewer rows, or with fewer weights for each row, is quick to decompose whole."""
 
 
 class Sketch:
@@ -28,6 +33,8 @@ class Sketch:
         prior_scale: α.
         earlier: Rows from earlier data, whose curvature is added to this data's.
         enough: How many rows will do if more cannot be stored, and so cost quadratic time.
+        only_preconditions: Whether nothing but `preconditioner` will be used. A large sketch then
+            keeps only its leading directions, which are quicker to find and to apply.
 
     Attributes:
         complete: Whether RᵀR is G exactly.
@@ -41,6 +48,7 @@ class Sketch:
         prior_scale: float,
         earlier: Sequence[Batch] = (),
         enough: float = np.inf,
+        only_preconditions: bool = False,
     ) -> None:
         self._curvature, self._noise, self._prior_scale = curvature, noise, prior_scale
         linear, settings = curvature.linear, curvature.settings
@@ -58,7 +66,16 @@ class Sketch:
         self._rows_step = product_step(
             linear, lambda f, p: linear.rows(p, f.x, f.extra), "rows", key="rows"
         )
-        self._matrix = self._decompose()
+        count = sum(batch.size for batch in self._batches)
+        is_large = _FEWEST_ROWS <= count <= min(self._room(self.dtype), linear.size / _WIDE)
+        if only_preconditions and is_large and not self.complete:
+            self._matrix = self._leading(count // _LEADING)
+            self._floor = self._matrix.eigenvalues[-1]
+        else:
+            self._matrix = self._decompose()
+            values = self._matrix.eigenvalues
+            is_sampled = not self.complete and len(values) < linear.size
+            self._floor = values[len(values) // _LEADING] if is_sampled else 0.0
 
     def at(self, noise: Array) -> "Sketch":
         """A sketch that serves this σ: the same one, unless the heads' proportions change."""
@@ -77,10 +94,9 @@ class Sketch:
         The lower eigenvalues of a sample overstate those of G. So, as in Nyström preconditioning
         (Frangella, Tropp and Udell, 2023), all but the top fifth are treated alike.
         """
-        values, variance = self._matrix.eigenvalues, self._prior_scale**2
+        variance = self._prior_scale**2
         ratio = float(np.exp(np.log(noise / self._noise).mean()))
-        sampled = not self.complete and len(values) < self._curvature.linear.size
-        damped = 1 / (ratio**2 / variance + (values[len(values) // 5] if sampled else 0))
+        damped = 1 / (ratio**2 / variance + self._floor)
         inverse = self._matrix.inverse(damped)
         return lambda vectors: (variance / damped) * inverse(vectors)
 
@@ -102,6 +118,11 @@ class Sketch:
         """How many rows can be stored."""
         row_bytes = self._curvature.linear.size * np.dtype(dtype).itemsize
         return max(1, int(self._curvature.settings.memory_budget / 2 // row_bytes))
+
+    def _leading(self, rank: int) -> LowRank:
+        blocks = list(map(self._block, rebatch(self._batches, 256)))
+        rng = seeds.generator(self._curvature.settings.seed, "columns")
+        return leading_part(blocks, rank, rng, self._curvature.linear.products.xla_for_vectors)
 
     def _decompose(self) -> LowRank:
         size = self._curvature.linear.size

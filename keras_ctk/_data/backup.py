@@ -4,6 +4,7 @@ Each result is a list of arrays under a name, and its file is replaced only once
 the first worker uses the folder, so the workers never resume from different passes.
 """
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ import tensorflow as tf
 from keras_ctk._base.types import Array
 from keras_ctk._data.workers import Workers
 
-_PREFIX, _DESCRIPTION = "keras_ctk.", "description"
+_PREFIX, _DESCRIPTION = "keras_ctk_backup.", "description"
 
 
 class Backup:
@@ -125,4 +126,5 @@ class FolderBackup(Backup):
     def _remove(self) -> None:
         self._remove_files()
         if not tf.io.gfile.listdir(self._folder):
-            tf.io.gfile.rmtree(self._folder)
+            with contextlib.suppress(tf.errors.OpError):  # It may be a mount point.
+                tf.io.gfile.rmtree(self._folder)

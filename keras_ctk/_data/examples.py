@@ -52,6 +52,9 @@ class Examples:
         self._total_weight: float | None = None
         self._read: Callable[[], Iterator[Batch]] = source.read
         self._may_change = source.arrays is None and source.repeatable
+        if source.is_distributed and workers.count > 1:
+            # Reading it uses collectives, which must not come between those of `workers`.
+            self._read, self._may_change = Recording(source.read()), False
         readings = workers.gathered(lambda: self._first_pass(source, workers.count > 1))
         self._checksum = readings[workers.index].checksum if self._may_change else 0
         self._counts = [each.count for each in readings]
@@ -67,9 +70,6 @@ class Examples:
         self.probe = probe_of(readings)
 
     def _first_pass(self, source: Source, is_compared: bool) -> Reading:
-        if source.is_distributed and is_compared:
-            # Reading it uses collectives, which must not come between those of a later pass.
-            self._read, self._may_change = Recording(source.read()), False
         first: Iterable[Batch] = checked(self._read(), may_be_empty=True)
         if not (source.repeatable or isinstance(self._read, Recording)):
             self._read = Recording(first)

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_ctk._base.devices import crashes_on_broadcasts
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network.network import Forward, Network
 from keras_ctk._network.pooling import pooling_by_gathering
@@ -123,8 +124,32 @@ def _jvp(
     return over(lambda vector: one(network, point, x, vector), vectors, dtypes)
 
 
-def _vjp(over: _Map, network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
-    return over(partial(_flat_pull_back, network, point, x), cotangents, network.dtype)
+def _looped_vjp(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
+    return _looped(partial(_flat_pull_back, network, point, x), cotangents, network.dtype)
+
+
+def _vectorised_vjp(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
+    def one(cotangent: list[Tensor]) -> Tensor:
+        gradients = map(_by_broadcasting, _gradients(network, point, x, cotangent))
+        return network.flatten(list(map(tf.multiply, gradients, network.split(point.scale))))
+
+    return _vectorised(one, cotangents, None)
+
+
+def _by_broadcasting(gradient: Tensor) -> Tensor:
+    """A dense kernel's gradient aᵀg, as a batched product that the vectors share a in.
+
+    Vectorising the plain product gives one very wide matrix, which a CPU takes twice as long for.
+    """
+    if not _is_kernel_gradient(gradient) or crashes_on_broadcasts():
+        return gradient
+    a, g = gradient.op.inputs
+    return tf.matmul(tf.transpose(a)[None], g[None])[0]
+
+
+def _is_kernel_gradient(gradient: Tensor) -> bool:
+    op = gradient.op
+    return op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b")
 
 
 def _per_example(
@@ -157,9 +182,8 @@ def _squared_norm(gradient: Tensor, scale: Tensor) -> Tensor:
 
 def _factors(gradient: Tensor) -> list[Tensor]:
     """For one example a dense kernel's gradient is aᵀg, for two rows, and need not be formed."""
-    op = gradient.op
-    outer = op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b")
-    return list(op.inputs) if outer and op.inputs[0].shape[0] == 1 else []
+    inputs = list(gradient.op.inputs)
+    return inputs if _is_kernel_gradient(gradient) and inputs[0].shape[0] == 1 else []
 
 
 def _by_patches(gradient: Tensor) -> Tensor:
@@ -212,7 +236,7 @@ ROUTES: dict[str, dict[str, Route]] = {
         for name, one in (("forward mode", _accumulate), ("two tapes", _two_tapes))
         for how, over in _MAPS.items()
     },
-    "vjp": {how: partial(_vjp, over) for how, over in _MAPS.items()},
+    "vjp": {"vectorised": _vectorised_vjp, "loop": _looped_vjp},
     "rows": {
         "vectorised": partial(_per_example, _row, _vectorised),
         "loop": partial(_per_example, _flat_pull_back, _looped),

@@ -10,6 +10,10 @@ import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._linalg.cg import Operator
+from keras_ctk._linalg.sampling import allocate, round_shares
+
+_COLUMNS_FOR_A_ROW, _CACHED_COLUMNS = 4, 1024
+_MILD_CONDITION = 1e4
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,25 @@ class LowRank:
         and unlike the Woodbury formula it then stays positive definite under rounding.
         """
         shrink = np.sqrt(1 + variance * self.eigenvalues)
-        gain = tf.constant(variance / (shrink * (1 + shrink)))  # (1 − 1/shrink)/λ
+        gains = variance / (shrink * (1 + shrink))  # (1 − 1/shrink)/λ
+        return self._shrinking(gains, variance**0.5)
+
+    def _shrinking(self, gains: Array, factor: float) -> Operator:
+        """v ↦ factor·(v − RᵀV·diag(gains)·VᵀR v)."""
         basis = None if self.eigenvectors is None else tf.constant(self.eigenvectors)
-
         weigh, subtract = (_XLA[each] if self.xla else each for each in (_weigh, _subtract))
-        deviation = tf.constant(variance**0.5, tf.float64)
+        gain, scale = tf.constant(gains), tf.constant(factor, tf.float64)
 
-        def root(vectors: Tensor) -> Tensor:
+        def shrunk(vectors: Tensor) -> Tensor:
             weights = weigh(self.apply(vectors), gain, basis)
-            return subtract(vectors, self.transpose(weights), deviation)
+            return subtract(vectors, self.transpose(weights), scale)
 
-        return root
+        return shrunk
 
     def inverse(self, variance: float) -> Operator:
-        """v ↦ (I/variance + RᵀR)⁻¹ v."""
+        """v ↦ (I/variance + RᵀR)⁻¹ v. The Woodbury formula halves the work where it is safe."""
+        if variance * self.eigenvalues.max(initial=0) < _MILD_CONDITION:
+            return self._shrinking(variance / (1 + variance * self.eigenvalues), variance)
         root = self.root(variance)
         return lambda vectors: root(root(vectors))
 
@@ -59,6 +68,27 @@ def from_gram(apply: Operator, transpose: Operator, gram: Array, xla: bool = Fal
     """The matrix with these products and RRᵀ = `gram`, of which the lower triangle is read."""
     values, vectors = scipy.linalg.eigh(gram.astype(np.float64), driver="evd")
     return LowRank(apply, transpose, values[::-1].clip(0), vectors[:, ::-1], xla)
+
+
+def leading_part(
+    blocks: list[Tensor], rank: int, rng: np.random.Generator, xla: bool = False
+) -> LowRank:
+    """Returns WᵀR, where W approximates the leading left singular vectors of R, given as blocks.
+
+    W comes from a sample of R's columns, which spares the product of all the rows with each other.
+    """
+    squares = np.sum([_column_squares(block) for block in blocks], 0, float)
+    count = sum(map(len, blocks))
+    chances = allocate(squares + 1e-300, np.ones(len(squares)), _COLUMNS_FOR_A_ROW * count)
+    columns = np.flatnonzero(round_shares(chances, rng))
+    sample = tf.concat([tf.gather(block, columns, axis=1) for block in blocks], 0)
+    sample *= chances[columns] ** -0.5
+    gram = tf.matmul(sample, sample, transpose_b=True).numpy()
+    _, vectors = scipy.linalg.eigh(gram, subset_by_index=(count - rank, count - 1))
+    weights, starts = tf.constant(vectors.T), range(0, len(squares), _CACHED_COLUMNS)
+    slabs = (tf.concat([b[:, n : n + _CACHED_COLUMNS] for b in blocks], 0) for n in starts)
+    part = tf.concat([weights @ slab for slab in slabs], 1)
+    return from_gram(*products([part], xla), tf.matmul(part, part, transpose_b=True).numpy(), xla)
 
 
 def products(blocks: list[Tensor], xla: bool = False) -> tuple[Operator, Operator]:
@@ -72,6 +102,10 @@ def from_eigenpairs(values: Array, vectors: Tensor, xla: bool = False) -> LowRan
     apply, transpose = products([vectors], xla)
     lengths = tf.constant(np.sqrt(values), vectors.dtype)
     return LowRank(lambda v: apply(v) * lengths, lambda w: transpose(w * lengths), values, xla=xla)
+
+
+def _column_squares(block: Tensor) -> Tensor:
+    return sum(tf.reduce_sum(tf.square(block[n : n + 16]), 0) for n in range(0, len(block), 16))
 
 
 def _apply(blocks: list[Tensor], vectors: Tensor) -> Tensor:

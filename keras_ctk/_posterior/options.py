@@ -56,7 +56,7 @@ class PosteriorOptions(CurvatureOptions):
         if self.method != "auto":
             return self.method, curvature
         method = choose_method(curvature, self.prior(), validation.count if validation else 0)
-        needs_all = is_for_bound or self.shift_mean or self.prior_scale in _ZERO_MEAN_RULES
+        needs_all = is_for_bound or self.shift_mean or self.prior().zero_mean
         is_sampled = METHODS[method] is Kronecker and not needs_all
         return method, subsampled(curvature) if is_sampled else curvature
 

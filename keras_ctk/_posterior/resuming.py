@@ -31,13 +31,20 @@ def backup_of(
     linear, (checksum, example) = curvature.linear, _checksum_and_example(curvature)
     settings = dataclasses.asdict(curvature.settings)
     named = {f"`{name}`": repr(each) for name, each in settings.items() if name not in _MAY_CHANGE}
+    # The other variables are the states of random generators, which differ in each process.
+    pure, known = linear.structure.pure, set(map(id, linear.model.weights))
+    pairs = zip(pure.variables, linear.point.values, strict=True)
+    weights = [value for variable, value in pairs if id(variable) in known]
+    # A custom likelihood's "sample" depends on the order of the data.
+    likelihoods = [(e.name, repr(e.get_config() | {"sample": 0})) for e in curvature.likelihoods]
     description = named | {
-        "weights": digest([linear.point.values, linear.point.scale]),
+        "weights": digest([weights, linear.point.scale]),
         "data, labels or sample weights": checksum,
         "`subset`": list(map(int, linear.network.indices)),
-        "`likelihood`": [(each.name, repr(each.get_config())) for each in curvature.likelihoods],
+        "`likelihood`": likelihoods,
         "`prior_scale` or `validation_data`": repr(prior),
-        "`method`": method,
+        "`method`": options.method,
+        'method under "auto", which depends on `memory_budget`': method,
         "`shift_mean`": options.shift_mean,
     }
     # Models with equal weights can differ in their layers, which their outputs show.

@@ -6,6 +6,7 @@ The expected values come from tokens and pixels that the tests work out themselv
 import functools
 import pickle
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -346,3 +347,26 @@ def test_the_manuals_choice_among_answers_and_its_export(tmp_path):
     module = tf.saved_model.load(tmp_path)
     served = module.signatures["serving_default"](**x)
     np.testing.assert_allclose(served["probabilities"], bayes.predict(x, verbose=0), atol=1e-3)
+
+
+def test_familiarity_reads_the_mean_of_the_real_tokens():
+    model = classifier()
+    bayes = exact(model, TEXT[TRAIN], LABELS[TRAIN], validation_data=(TEXT[VAL], LABELS[VAL]))
+    [reference], x = bayes._fitted().familiarity.references, tokens(TEXT[VAL])
+    states, real = model.backbone(x)["sequence_output"].numpy(), x["padding_mask"][..., None]
+    scaled = (states * real).sum(1) / real.sum(1) / reference.summary.scale
+    np.testing.assert_allclose(reference.summary.mean, scaled.clip(-1, 1).mean(0), atol=1e-3)
+
+
+def test_the_tutorial_from_a_folder(tmp_path, monkeypatch):
+    model = new_classifier()
+    fresh = keras_hub.models.BertBackbone.from_config(model.backbone.get_config())
+    fresh.save_to_preset(tmp_path / "preset")
+    model.preprocessor.tokenizer.save_to_preset(tmp_path / "preset")
+    pd.DataFrame({"text": TEXT, "label": np.array(["no", "yes"])[LABELS]}).to_csv(
+        tmp_path / "a.csv"
+    )
+    options = ["--preset", tmp_path / "preset", "--count", 30, "--length", LENGTH]
+    monkeypatch.setattr(sys, "argv", list(map(str, ["", tmp_path / "a.csv", *options])))
+    found = runpy.run_path(Path(__file__).parents[2] / "examples/text_classifier.py")
+    np.testing.assert_array_equal(found["sets"], found["fast"].predict_set(found["test"][0], 0.9))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from keras_ctk._linalg.cg import conjugate_gradients
 from keras_ctk._linalg.factor import GrowingRoot, eigenpairs
-from keras_ctk._linalg.low_rank import from_gram, products
+from keras_ctk._linalg.low_rank import from_gram, leading_part, products
 from keras_ctk._linalg.sampling import allocate, round_shares
 
 rngs = st.integers(0, 2**31).map(np.random.default_rng)
@@ -76,3 +76,24 @@ def test_a_root_is_the_same_by_squaring_by_qr_and_by_one_after_the_other(small):
     for block in np.split(rows, 9):
         root.add(block)
     np.testing.assert_allclose(root.matrix().T @ root.matrix(), rows.T @ rows, atol=1e-8)
+
+
+def test_the_leading_part_of_a_wide_matrix_preconditions_about_as_well_as_its_eigenvectors():
+    rng, rank = np.random.default_rng(0), 20
+    left = np.linalg.qr(rng.normal(size=(100, 100)))[0] * 300 / np.arange(1, 101) ** 1.5
+    rows = left @ np.linalg.qr(rng.normal(size=(3000, 100)))[0].T * rng.lognormal(size=3000)
+    part = leading_part([tf.constant(each, "float32") for each in np.split(rows, 4)], rank, rng)
+    _, singular, basis = np.linalg.svd(rows, full_matrices=False)
+    np.testing.assert_allclose(part.eigenvalues[:10], singular[:10] ** 2, rtol=0.02)
+    floor = 1 + part.eigenvalues[-1]
+    inverse = floor * part.inverse(1 / floor)(tf.constant(basis, "float32")).numpy() @ basis.T
+    largest = np.linalg.eigvals(inverse * (1 + singular**2)).real.max()
+    assert largest < 1.5 * (1 + singular[rank - 1] ** 2) < singular[0] ** 2 / 100
+
+
+@pytest.mark.parametrize("variance", [1e-3, 1e6])
+def test_a_low_rank_inverse_by_either_formula(variance):
+    rows = np.random.default_rng(0).normal(size=(4, 9))
+    matrix = from_gram(*products([tf.constant(rows)]), rows @ rows.T)
+    wanted = np.linalg.inv(np.eye(9) / variance + rows.T @ rows)
+    np.testing.assert_allclose(matrix.inverse(variance)(tf.eye(9, dtype="float64")), wanted, 1e-6)

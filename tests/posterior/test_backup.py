@@ -62,8 +62,20 @@ def test_it_resumes_with_fewer_passes_to_the_same_posterior(name, tmp_path, monk
     assert not folder.exists()
 
 
+def test_a_model_with_dropout_resumes_after_it_is_built_again(tmp_path, monkeypatch):
+    x, y = problems.regression_data(30)
+
+    def fit(seed):
+        model = problems.mlp(3, keras.layers.Dropout(0.5, seed=seed), keras.layers.Dense(1))
+        bayes = ctk.ConnectivityLaplace(model, method="exact", noise_scale=1.0)
+        return problems.fit(bayes, x, y, backup_dir=tmp_path)
+
+    interrupt(monkeypatch, lambda: fit(1), 99)
+    assert fit(2).report.passes == 0
+
+
 def test_a_backup_of_another_fit_is_refused_and_kept(tmp_path, monkeypatch):
-    case, mine = problems.classifier(), tmp_path / "latest.weights.h5"
+    case, mine = problems.classifier(), tmp_path / "keras_ctk.log"
     mine.touch()
 
     def fit(model=case.model, x=case.x, y=case.y, weights=None, **options):
@@ -87,13 +99,13 @@ def test_a_backup_of_another_fit_is_refused_and_kept(tmp_path, monkeypatch):
         ("`prior_scale`", {"prior_scale": 0.3}),
         ("`seed`", {"seed": 1}),
         ("`subset`", {"subset": "last_layer"}),
-        ("`method`", {"method": "diagonal"}),
+        ("`method`", {"method": "auto"}),
     ]
     for cause, change in changes:
         with pytest.raises(ValueError, match=f"another fit, which differs in its [^.]*{cause}"):
             fit(**change)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
-    roots = tmp_path / "keras_ctk.roots"
+    roots = tmp_path / "keras_ctk_backup.roots"
     roots.write_bytes(files[roots][:200])
     with pytest.raises(ValueError, match=r"roots' is damaged. Delete it"):
         fit()

@@ -40,7 +40,9 @@ class Diagonal(Sampled):
     def fit(cls, curvature: Curvature, prior: Prior) -> Solution:
         # Only a solve needs the sketch; the diagonal is of no use as a preconditioner.
         sketch = functools.cache(
-            lambda: Sketch(curvature, first_noise(curvature, prior), prior.scale)
+            lambda: Sketch(
+                curvature, first_noise(curvature, prior), prior.scale, only_preconditions=True
+            )
         )
         scales, residual = solve_for_scales(curvature, prior, sketch)
         relative = prior.scale**2 * summed_diagonal(curvature, scales.noise, "true").numpy()
@@ -57,7 +59,7 @@ class Diagonal(Sampled):
         # Where the earlier posterior is a standard normal, a sketch of the new data preconditions.
         deviations = np.sqrt(variance / (1 + self.relative))
         whitened = replace(curvature, linear=curvature.linear.scaled(deviations))
-        inverse = Sketch(whitened, noise, 1.0).preconditioner(noise)
+        inverse = Sketch(whitened, noise, 1.0, only_preconditions=True).preconditioner(noise)
         covariance, scales = self._drawn(curvature, self.prior_scale, relative), Scales.given(noise)
         solution = Solution(covariance, scales, lambda v: deviations * inverse(deviations * v))
         return solution, lambda vectors: self.relative / variance * vectors

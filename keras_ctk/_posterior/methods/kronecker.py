@@ -118,7 +118,9 @@ class Kronecker(Sampled):
         shape = curvature.settings.num_samples, curvature.linear.dtype.name
         covariance = cls._drawn(scale, *shape, spectrum, key=key, **state)
         # Only a solve for the mean needs the sketch; the factors are of no use as a preconditioner.
-        inverse = functools.cache(lambda: Sketch(curvature, noise, scale).preconditioner(noise))
+        inverse = functools.cache(
+            lambda: Sketch(curvature, noise, scale, only_preconditions=True).preconditioner(noise)
+        )
         settled = scales._replace(noise=noise, factor=1.0)
         return Solution(covariance, settled, lambda vectors: inverse()(vectors))
 

@@ -35,7 +35,8 @@ class RTO(Sampled):
 
     @classmethod
     def fit(cls, curvature: Curvature, prior: Prior) -> Solution:
-        sketch = Sketch(curvature, first_noise(curvature, prior), prior.scale)
+        noise = first_noise(curvature, prior)
+        sketch = Sketch(curvature, noise, prior.scale, only_preconditions=True)
         sampler = Sampler(curvature, prior, sketch, curvature.settings.num_samples)
         scales = settle_scales(curvature, prior, sampler.solve, _SCALE_TOLERANCE)
         covariance = cls(prior.scale, tf.cast(sampler.solution, curvature.linear.dtype))
