@@ -62,8 +62,8 @@ class Plan(Result):
     seconds: float
     memory: int
     seconds_per_prediction: float
-    file_size: int = field(default=0, kw_only=True)
-    num_examples: int = field(default=0, kw_only=True)
+    file_size: int = field(default=0, kw_only=True, repr=False)
+    num_examples: int = field(default=0, kw_only=True, repr=False)
     others: dict[str, "Plan"] = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:

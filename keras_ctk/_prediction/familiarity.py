@@ -235,7 +235,10 @@ def _surprise(known: Array, scores: Tensor, angle_weight: float, new: bool) -> T
     for i in range(3, len(p), 2):  # A variance is unusual in either direction.
         p[i] = tf.minimum(2 * tf.minimum(p[i], _p_value(-known[:, i], -scores[:, i], new)), 1)
     logs = -tf.math.log(p)
-    return logs[0] + angle_weight * logs[1] + (2 * tf.reduce_mean(logs[2:], 0) if len(p) > 2 else 0)
+    # An input can be farther out than every known one at an ordinary angle, and must still show.
+    is_farthest = tf.cast(p[0] < 1.5 / (len(known) + 1), tf.float64)
+    distances = (1 + (angle_weight - 1) * is_farthest) * logs[0] + angle_weight * logs[1]
+    return distances + (2 * tf.reduce_mean(logs[2:], 0) if len(p) > 2 else 0)
 
 
 def _own_surprises(scores: Array, weight: float) -> tuple[Array, Array]:

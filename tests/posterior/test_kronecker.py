@@ -72,7 +72,7 @@ def test_factors_and_samples_match_the_oracle(wrapper, likelihood):
 def test_a_costly_network_takes_fewer_passes_for_factors_as_close_to_the_oracle(monkeypatch):
     case = problems.classifier()
     usual = fitted(case.model, case.x, case.y).report.passes
-    monkeypatch.setattr(kronecker, "_COSTLY", 0)
+    monkeypatch.setattr(kronecker, "COSTLY", 0)
     bayes = fitted(case.model, case.x, case.y)
     assert bayes.report.passes < usual / 3
     found = bayes._fitted().predictor.covariance.factors

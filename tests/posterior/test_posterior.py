@@ -241,7 +241,8 @@ def test_auto_chooses_from_sizes(monkeypatch):
 
     wide = problems.mlp(3, layers.Dense(2000, "relu"), layers.Dense(3, "softmax"), loss=zoo.SPARSE)
     x = problems.class_data(5000)[0]
-    assert "method exact" in chosen(wide, x[:50])
+    assert "method exact" in chosen(wide, x[:10])
+    assert "method kronecker" in chosen(wide, x[:50])  # The exact posterior's file has 17 MB.
     assert "method rto" in chosen(wide, x[:1000])
     assert "method kronecker" in chosen(wide, x)
     stack = [layers.Dense(64), layers.Reshape((8, 8, 1)), layers.UpSampling2D(2)]
