@@ -77,6 +77,7 @@ def test_quickstart(run):
     assert float(re.search(r"Connectivity Laplace +\S+ +(\S+)", printed)[1]) > 0.8
 
 
+@pytest.mark.exhaustive
 def test_watch_sharpness(run, local_set, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -88,6 +89,7 @@ def test_watch_sharpness(run, local_set, tmp_path):
     assert flat < plain
 
 
+@pytest.mark.exhaustive
 def test_error_bars(run):
     _, printed = run("error_bars")
     near, gap = map(int, re.findall(r"(\d+) m wide", printed)[2:])
@@ -111,11 +113,13 @@ def test_calibrate(run, local_set):
     assert 0 < int(re.search(r"Flagged (\d+)% of the familiar", printed)[1]) < 15
 
 
+@pytest.mark.exhaustive
 def test_certify(run, local_set):
     found, _ = run("certify", *local_set)
     assert found["draw"] < found["result"].bound < found["result"].guess_error
 
 
+@pytest.mark.exhaustive
 def test_why_scale_matters(run, local_set):
     _, printed = run("why_scale_matters", *local_set)
     hessian, ntk, *invariant = map(float, re.findall(r" (\d+\.\d\d)$", printed, re.MULTILINE))
@@ -123,18 +127,21 @@ def test_why_scale_matters(run, local_set):
     assert invariant == [1, 1]
 
 
+@pytest.mark.exhaustive
 def test_pretrained_backbone(run, local_set):
     found, _ = run("pretrained_backbone", *local_set)
     direct = found["bayes"].predict(found["x_test"], verbose=0)
     np.testing.assert_allclose(found["answers"]["probabilities"], direct, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_second_task(run, local_set):
     found, _ = run("second_task", *local_set)
     plain, consolidated = found["results"].values()
     assert consolidated[0] > plain[0] + 0.05
 
 
+@pytest.mark.exhaustive
 def test_automate(run, local_set):
     found, _ = run("automate", *local_set)
     assert found["wrong"][found["automatic"]].mean() < found["risk"]
@@ -157,6 +164,7 @@ def test_drift(run, local_set):
 
 
 @pytest.mark.filterwarnings("ignore:.*far less confident")  # Of 40 labels.
+@pytest.mark.exhaustive
 def test_labelling(run, local_set):
     found, _ = run("labelling", *local_set)
     assert len(set(found["labelled"])) == 120

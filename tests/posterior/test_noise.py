@@ -68,6 +68,7 @@ def test_varying_noise_comes_near_the_truth(validated, options):
 
 
 @pytest.mark.parametrize("validated", [False, True])
+@pytest.mark.ci_cases("False")
 def test_constant_noise_is_left_constant(validated):
     for column in NORMAL.T:
         bayes = on_wave(wave()(X).numpy() + 0.3 * column[:, None], validated)

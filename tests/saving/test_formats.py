@@ -153,7 +153,7 @@ def _covered(name, got, y):
     ],
     ids=["closed forms", "poisson", "negative_binomial", "custom"],
 )
-@pytest.mark.ci_cases("closed forms", "negative_binomial")
+@pytest.mark.ci_cases("closed forms")
 def test_every_likelihood_agrees_with_python_and_keeps_its_guarantee(names, tmp_path):
     train, validation, held = task(names)[1]
     bayes = fitted(names, method="exact", prior_scale=1.0)

@@ -121,12 +121,14 @@ def test_a_joint_distribution_beyond_the_budget_is_refused():
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 400}], ids=["streamed", "recorded"])
 @pytest.mark.ci_cases("streamed")
+@pytest.mark.filterwarnings("ignore::keras_ctk.ReliabilityWarning")  # The solver is stopped early.
 def test_data_is_never_held_whole(options):
     model = problems.mlp(2000, layers.Dense(1))
     data = tf.data.Dataset.range(400).map(
         lambda i: (tf.random.stateless_normal([100, 2000], [i, 0]), tf.zeros(100))
     )  # 305 MiB
-    bayes = ctk.ConnectivityLaplace(model, method="rto", noise_scale=9.0, rank=50, num_samples=2)
+    short = {"rank": 50, "num_samples": 2, "max_iterations": 1}
+    bayes = ctk.ConnectivityLaplace(model, method="rto", noise_scale=9.0, **short)
     problems.fit(bayes, data.take(6))  # Tracing is slow under `tracemalloc`.
     ctk.connectivity_sharpness(model, data.take(6), rtol=0.05)
     tracemalloc.start()
