@@ -6,6 +6,7 @@ The workers run in a network namespace of their own, so its loopback device coun
 import argparse
 import runpy
 import tempfile
+import warnings
 from pathlib import Path
 
 import keras
@@ -42,6 +43,7 @@ class Shard(keras.utils.PyDataset):
 
 
 def work(strategy, index, folder):
+    warnings.simplefilter("ignore", ctk.ReliabilityWarning)  # The solver is stopped early.
     keras.utils.set_random_seed(0)
     with strategy.scope():
         model = images.mlp(256, 128)

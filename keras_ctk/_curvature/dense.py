@@ -65,7 +65,7 @@ def curvature_roots(curvature: Curvature, prior_scale: float | None = None) -> l
 
     def triangles() -> list[Array]:
         """A short root is the examples' own rows, from which their inputs could be read."""
-        return [np.linalg.qr(growing.matrix(), "r") for growing in grown(parts)]
+        return [np.asarray(np.linalg.qr(growing.matrix(), "r")) for growing in grown(parts)]
 
     return grown([curvature.backup.kept("roots", triangles)])
 

@@ -215,7 +215,11 @@ class Curvature:
 
     def product(self, vectors: Tensor, noise: Array) -> tuple[Tensor, Array]:
         """G·vectors, and for each head the mean of vᵀGv over the vectors."""
-        product, forms = self.sum(self._curvature_step, noise, vectors)
+        size = self.batch_size
+        if not self.settings.given_batch_size:
+            size = self.sizer.shortened(size, len(vectors))
+        step, batches = self._curvature_step, self.own_batches(size)
+        product, forms = self.total(step, batches, size, noise, vectors)
         return tf.cast(product, vectors.dtype), forms.numpy()
 
     def label_noise(self, count: int, heads: Array) -> tuple[Tensor, float]:

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 
 from keras_ctk._base import arguments
+from keras_ctk._base.devices import has_gpu
 from keras_ctk._data.run import SMALL_WORK, batch_size_within
 from keras_ctk._jacobian.linearisation import Linearisation
 
 # Larger batches of per-example gradients, or of a tiny model, outgrow the processor's caches.
 _MOST_GRADIENT_BYTES, _MOST_CACHED_NUMBERS, _LONGEST_BATCH = 2**27, 2**22, 4096
+_MOST_REUSED_BYTES, _SHORTEST_BATCH = 2**27, 8
 NUMBERS_FOR_A_LABEL = 12
 """For each output: its one-hot label and the terms of its loss, some of them in float64."""
 
@@ -44,6 +46,19 @@ class BatchSizer:
         if product != "rows" and all_chosen and linear.products.route(product).name == "vectorised":
             numbers -= flow.factored
         return self._within(min(self.budget / 8, _MOST_GRADIENT_BYTES), numbers)
+
+    def shortened(self, size: int, vectors: int) -> int:
+        """Returns a smaller size for products with a convolutional network on a CPU.
+
+        The allocator does not reuse a larger batch's memory, and fresh pages are slow.
+        """
+        flow = self.linear.flow
+        if not flow.convolutions or has_gpu():
+            return size
+        needed = flow.activations * vectors * self.linear.dtype.size
+        # Each step also reads and writes all the vectors, so it needs enough examples.
+        fewest = max(_SHORTEST_BATCH, int(self.linear.size // flow.activations))
+        return min(size, max(batch_size_within(_MOST_REUSED_BYTES, needed, size), fewest))
 
     def lengthened(self, size: int, numbers: float) -> int:
         """Returns a size above `max_size` for a tiny model, whose step is mostly overhead.
