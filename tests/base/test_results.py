@@ -54,6 +54,7 @@ def test_every_result_gives_strict_json_and_html_in_which_names_stay_text(fitted
     others = [
         estimate,
         bound,
+        ctk.TopClasses(np.array([[7, 2]]), np.float32([[0.6, 0.3]]), np.array([4])),
         ctk.Issued([NAME], np.ones(1), -np.full(1, np.inf), np.full(1, np.inf), None),
         ctk.Fidelity(*[NearAndFar(1.0, np.nan)] * 3),
         bayes.plan(*data[0]),

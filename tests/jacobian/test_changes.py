@@ -157,8 +157,9 @@ def test_a_recurrent_layers_cost_counts_its_steps():
 def test_an_example_that_the_budget_cannot_hold_is_refused():
     model = keras.Sequential([keras.Input((256,), dtype="int32"), layers.Embedding(9, 4000)])
     x = np.ones((2, 256), int)
-    bayes = ctk.ConnectivityLaplace(
-        model, likelihood="categorical", method="rto", memory_budget=2**26
-    )
+    options = {"likelihood": "categorical", "method": "rto"}
+    with pytest.raises(MemoryError, match=r"Checking a model with 1,024,000 outputs.*shorter"):
+        ctk.ConnectivityLaplace(model, memory_budget=2**26, **options).fit(x, x, verbose=0)
+    bayes = ctk.ConnectivityLaplace(model, memory_budget=160 * 2**20, **options)
     with pytest.raises(MemoryError, match=r"A single example needs about.*num_samples"):
         problems.fit(bayes, x, x)
