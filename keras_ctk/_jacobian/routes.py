@@ -129,11 +129,7 @@ def _looped_vjp(network: Network, point: Point, x: Nest, cotangents: list[Tensor
 
 
 def _vectorised_vjp(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
-    def one(cotangent: list[Tensor]) -> Tensor:
-        gradients = map(_by_broadcasting, _gradients(network, point, x, cotangent))
-        return network.flatten(list(map(tf.multiply, gradients, network.split(point.scale))))
-
-    return _vectorised(one, cotangents, None)
+    return _vectorised(partial(_rewritten, _by_broadcasting, network, point, x), cotangents, None)
 
 
 def _by_broadcasting(gradient: Tensor) -> Tensor:
@@ -161,8 +157,15 @@ def _per_example(
     return over(one, (x, cotangents), network.dtype)
 
 
-def _row(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
-    gradients = map(_by_patches, _gradients(network, point, x, cotangents))
+def _rewritten(
+    rewrite: Callable[[Tensor], Tensor],
+    network: Network,
+    point: Point,
+    x: Nest,
+    cotangents: list[Tensor],
+) -> Tensor:
+    """Returns Jᵀu, with each variable's gradient rewritten in a form that vectorises well."""
+    gradients = map(rewrite, _gradients(network, point, x, cotangents))
     return network.flatten(list(map(tf.multiply, gradients, network.split(point.scale))))
 
 
@@ -238,7 +241,7 @@ ROUTES: dict[str, dict[str, Route]] = {
     },
     "vjp": {"vectorised": _vectorised_vjp, "loop": _looped_vjp},
     "rows": {
-        "vectorised": partial(_per_example, _row, _vectorised),
+        "vectorised": partial(_per_example, partial(_rewritten, _by_patches), _vectorised),
         "loop": partial(_per_example, _flat_pull_back, _looped),
     },
     "norms": {how: partial(_per_example, _squared_norms, over) for how, over in _MAPS.items()},

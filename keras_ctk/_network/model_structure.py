@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
@@ -250,7 +249,7 @@ def expected_inputs(model: keras.Model, labelled: bool = True) -> Expected:
 def expected_shards(*models: keras.Model, labelled: bool = True) -> Expected:
     """Returns the last model's `expected_inputs`, for a call whose data may be sharded."""
     workers = workers_of(replicas_for(*models))
-    return replace(expected_inputs(models[-1], labelled), workers=workers)
+    return dataclasses.replace(expected_inputs(models[-1], labelled), workers=workers)
 
 
 def plain_outputs(

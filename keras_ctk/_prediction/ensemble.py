@@ -58,6 +58,8 @@ class Ensemble(Generic[Member]):
 
     def check_kept(self, x: Nest, count: int, bytes_for_a_class: int) -> None:
         """Refuses to keep something for each of many classes, for `count` examples like `x`."""
+        if not any(each.many_classes for each in self.likelihoods):
+            return
         pairs = zip(self.likelihoods, self.signature.output_shapes(x), strict=True)
         numbers = count * sum(math.prod(shape) for each, shape in pairs if each.many_classes)
         arguments.within_budget(
