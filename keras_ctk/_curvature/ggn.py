@@ -28,6 +28,7 @@ from keras_ctk._network.network import ALTERED, Forward
 
 USUAL_PASSES = 20
 """Of an iterative solver."""
+Selection = Callable[[Iterable[Batch]], Iterable[Batch]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,14 +214,21 @@ class Curvature:
         labels = [tf.cast(y, dtype) for y in feed.y]
         return list(map(Term, self.likelihoods, forward.outputs, labels, precisions))
 
-    def product(self, vectors: Tensor, noise: Array) -> tuple[Tensor, Array]:
-        """G·vectors, and for each head the mean of vᵀGv over the vectors."""
-        size = self.batch_size
-        if not self.settings.given_batch_size:
-            size = self.sizer.shortened(size, len(vectors))
-        step, batches = self._curvature_step, self.own_batches(size)
-        product, forms = self.total(step, batches, size, noise, vectors)
-        return tf.cast(product, vectors.dtype), forms.numpy()
+    def product(
+        self, vectors: Tensor, noise: Array, select: Selection = iter
+    ) -> tuple[Tensor, Array]:
+        """G·vectors, and for each head the mean of vᵀGv over the vectors.
+
+        G is summed over the examples that `select` yields from this worker's batches.
+        """
+        # A short last batch is padded, which would waste much of a pass over few examples.
+        is_long = self.examples.count >= 8 * DEFAULT_BATCH_SIZE
+        may_lengthen = is_long and not self.settings.given_batch_size
+        size, group = self.sizer.for_curvature(len(vectors), may_lengthen)
+        groups = tf.reshape(vectors, [-1, group, self.linear.size])
+        step, batches = self._curvature_step, select(self.own_batches(size))
+        product, forms = self.total(step, batches, size, noise, groups)
+        return tf.cast(tf.reshape(product, vectors.shape), vectors.dtype), np.mean(forms, 0)
 
     def label_noise(self, count: int, heads: Array) -> tuple[Tensor, float]:
         """Draws of Jᵀ√w·Bz at σ = 1 from the heads marked True, and the mean of ‖z‖²."""
@@ -234,11 +242,18 @@ class Curvature:
 
     @functools.cached_property
     def _curvature_step(self) -> Step:
-        def step(feed: Feed, point: Point, noise: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
-            terms = self.terms(feed, point, noise)
-            halves = list(map(Term.root_transposed, terms, self.linear.jvp(point, feed.x, vectors)))
-            product = self.linear.vjp(point, feed.x, list(map(Term.root, terms, halves)))
-            return product, tf.stack([_mean_square(half) for half in halves])
+        def step(feed: Feed, point: Point, noise: Tensor, groups: Tensor) -> Nest:
+            linear, terms = self.linear, self.terms(feed, point, noise)
+
+            def times(vectors: Tensor) -> tuple[Tensor, Tensor]:
+                halves = list(map(Term.root_transposed, terms, linear.jvp(point, feed.x, vectors)))
+                product = linear.vjp(point, feed.x, list(map(Term.root, terms, halves)))
+                return product, tf.stack([_mean_square(half) for half in halves])
+
+            if groups.shape[0] == 1:
+                return [each[None] for each in times(groups[0])]
+            dtypes = linear.dtype, tf.float64
+            return tf.map_fn(times, groups, fn_output_signature=dtypes, parallel_iterations=1)
 
         return self.step(step, "jvp", "vjp", key="curvature")
 

@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
-from keras_ctk._curvature.ggn import Curvature
+from keras_ctk._curvature.ggn import Curvature, Selection
+from keras_ctk._curvature.negligible import examples_from
 from keras_ctk._curvature.sketch_rows import choose_rows, merge_rows, row_products, scaled_rows
 from keras_ctk._data.batch import Batch, rebatch
 from keras_ctk._data.run import run
@@ -60,7 +62,7 @@ class Sketch:
         rows = choose_rows(curvature, noise, count)
         if earlier:
             rows = merge_rows(curvature, rows, earlier, count)
-        self.complete, self._batches = rows.complete, rows.batches
+        self.complete, self._batches, self._histogram = rows.complete, rows.batches, rows.histogram
         precise = prior_scale**2 * rows.trace > _FLOAT32_LIMIT
         self.dtype = "float64" if precise else linear.dtype.name
         self._rows_step = product_step(
@@ -69,7 +71,7 @@ class Sketch:
         count = sum(batch.size for batch in self._batches)
         is_large = _FEWEST_ROWS <= count <= min(self._room(self.dtype), linear.size / _WIDE)
         if only_preconditions and is_large and not self.complete:
-            self._matrix = self._leading(count // _LEADING)
+            self._matrix = self._leading(count)
             self._floor = self._matrix.eigenvalues[-1]
         else:
             self._matrix = self._decompose()
@@ -100,6 +102,16 @@ class Sketch:
         inverse = self._matrix.inverse(damped)
         return lambda vectors: (variance / damped) * inverse(vectors)
 
+    def without_negligible(self, noise: Array, tolerance: float) -> Selection:
+        """Returns what leaves out examples whose α²·tr G adds up to at most `tolerance` × dof.
+
+        The sketch understates dof, which errs on the side of keeping examples.
+        """
+        gain = (self._prior_scale * float(np.max(self._noise / noise))) ** 2
+        dof = np.sum(1 - 1 / (1 + gain * self._matrix.eigenvalues))
+        level = self._histogram.level(tolerance * dof / gain)
+        return partial(examples_from, level, self._curvature, self._noise) if level else iter
+
     def relative_to_prior(self, noise: Array) -> tuple[Array, tuple[Batch, ...]]:
         """The eigenvalues and the rows of α²RᵀR."""
         gain = self._prior_scale * float(self._noise[0] / noise[0])
@@ -119,10 +131,14 @@ class Sketch:
         row_bytes = self._curvature.linear.size * np.dtype(dtype).itemsize
         return max(1, int(self._curvature.settings.memory_budget / 2 // row_bytes))
 
-    def _leading(self, rank: int) -> LowRank:
-        blocks = list(map(self._block, rebatch(self._batches, 256)))
+    def _leading(self, count: int) -> LowRank:
+        # NumPy gets large pages from the system, which fill several times faster than a tensor's.
+        rows, start = np.empty((count, self._curvature.linear.size), self.dtype), 0
+        for block in self._rows(self._batches):
+            rows[start : (start := start + len(block))] = block
         rng = seeds.generator(self._curvature.settings.seed, "columns")
-        return leading_part(blocks, rank, rng, self._curvature.linear.products.xla_for_vectors)
+        xla = self._curvature.linear.products.xla_for_vectors
+        return leading_part(rows, count // _LEADING, rng, xla)
 
     def _decompose(self) -> LowRank:
         size = self._curvature.linear.size

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_ctk._base import seeds
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._curvature.ggn import Curvature, Term, check_finite, sign_probes
+from keras_ctk._curvature.negligible import Histogram, output_curvature
 from keras_ctk._data.batch import Batch, Reservoir, rebatch, repeat_rows
 from keras_ctk._data.run import Feed, each, run, total
 from keras_ctk._jacobian.linearisation import unit_cotangents
@@ -29,12 +30,14 @@ class Rows(NamedTuple):
     """An estimate of tr G."""
     complete: bool
     """Whether Σ rrᵀ is G exactly."""
+    histogram: Histogram
+    """Of all the examples that the rows were sampled from."""
 
 
 def choose_rows(curvature: Curvature, noise: Array, count: int) -> Rows:
     rng = seeds.generator(curvature.settings.seed, "sketch")
     curvature.monitor.begin_phase("Sampling the curvature")
-    kept, threshold = _sample_examples(curvature, noise, count, rng)
+    kept, threshold, histogram = _sample_examples(curvature, noise, count, rng)
     if not kept:
         raise ValueError(
             "The data gives the weights no curvature at all: the Jacobian is zero on every "
@@ -73,7 +76,8 @@ def choose_rows(curvature: Curvature, noise: Array, count: int) -> Rows:
         rng=rng,
     )
     batches = [Batch(batch.x, extra=cotangents) for batch, cotangents in found]
-    return Rows(batches, float(scores @ stands_for), threshold == 0 and bool(whole.all()))
+    complete = threshold == 0 and bool(whole.all())
+    return Rows(batches, float(scores @ stands_for), complete, histogram)
 
 
 def merge_rows(curvature: Curvature, rows: Rows, earlier: Sequence[Batch], count: int) -> Rows:
@@ -95,7 +99,7 @@ def merge_rows(curvature: Curvature, rows: Rows, earlier: Sequence[Batch], count
         gains = chances[part, None, None] ** -0.5
         cotangents = [(gains * u).astype(u.dtype) for u in batch.extra]
         merged.append(Batch(batch.x, extra=cotangents).take(kept[part]))
-    return Rows([batch for batch in merged if batch.size], float(norms.sum()), True)
+    return Rows([batch for batch in merged if batch.size], float(norms.sum()), True, Histogram())
 
 
 def scaled_rows(batches: Sequence[Batch], gain: float) -> tuple[Batch, ...]:
@@ -133,15 +137,15 @@ def row_products(curvature: Curvature, batches: Sequence[Batch]) -> tuple[Operat
 
 def _sample_examples(
     curvature: Curvature, noise: Array, count: int, rng: np.random.Generator
-) -> tuple[list[Batch], float]:
-    """Up to `count` examples with their scores in `extra`, and the sampling threshold."""
+) -> tuple[list[Batch], float, Histogram]:
+    """Up to `count` examples with scores in `extra`, the sampling threshold, and a histogram."""
     linear = curvature.linear
 
     def step(feed: Feed, point: Point, noise: Tensor) -> Tensor:
         terms = curvature.terms(feed, point, noise)
         cotangents = list(map(Term.root, terms, sign_probes(terms, feed)))
         length = sum(tf.reduce_sum(tf.square(u), [1, 2]) for u in cotangents)
-        trace = sum(tf.reduce_sum(t.precision * t.likelihood.diagonal(t.f), [1, 2]) for t in terms)
+        trace = output_curvature(terms)
         norms = tf.reduce_sum(linear.norms(point, feed.x, cotangents), 1)
         # ‖JᵀBz‖² alone is near zero whenever z happens to miss H's few large directions.
         return tf.stack([trace, trace * tf.math.divide_no_nan(norms, length)], 1)
@@ -150,7 +154,7 @@ def _sample_examples(
     compiled = curvature.examples.local(curvature.step(step, "norms", key="scores"))
     rng = workers.own_generator(rng)
     # Replicas draw the batches' seeds ahead of the loop, so those have a generator of their own.
-    [probes] = rng.spawn(1)
+    [probes], histogram = rng.spawn(1), Histogram()
 
     def own_sample() -> Reservoir:
         reservoir, mean_gain, batches = Reservoir(count), 0.0, curvature.own_batches()
@@ -160,9 +164,11 @@ def _sample_examples(
             mean_gain = scores.sum() / trace.sum() if scores.any() else mean_gain
             # Signs can cancel exactly, and an example that has curvature must have a chance.
             scores = np.where(scores > 0, scores, trace * mean_gain)
+            histogram.add(trace, scores)
             reservoir.offer(batch._replace(extra=scores), scores / (1 - rng.random(batch.size)))
         return reservoir
 
     reservoir = workers.on_each(own_sample).merged(workers)
     kept = sorted(reservoir.batches(), key=lambda batch: batch.layout)
-    return list(rebatch(kept, count)), reservoir.threshold
+    of_all = Histogram(np.sum(workers.gathered(lambda: histogram.sums), 0))
+    return list(rebatch(kept, count)), reservoir.threshold, of_all

@@ -1,7 +1,7 @@
 """How many examples a step on the network may take at once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keras_ctk._base import arguments
 from keras_ctk._base.devices import has_gpu
@@ -10,7 +10,7 @@ from keras_ctk._jacobian.linearisation import Linearisation
 
 # Larger batches of per-example gradients, or of a tiny model, outgrow the processor's caches.
 _MOST_GRADIENT_BYTES, _MOST_CACHED_NUMBERS, _LONGEST_BATCH = 2**27, 2**22, 4096
-_MOST_REUSED_BYTES, _SHORTEST_BATCH = 2**27, 8
+_MOST_REUSED_BYTES, _SHORTEST_BATCH, _FEWEST_VECTORS = 2**26, 8, 8
 NUMBERS_FOR_A_LABEL = 12
 """For each output: its one-hot label and the terms of its loss, some of them in float64."""
 
@@ -47,18 +47,25 @@ class BatchSizer:
             numbers -= flow.factored
         return self._within(min(self.budget / 8, _MOST_GRADIENT_BYTES), numbers)
 
-    def shortened(self, size: int, vectors: int) -> int:
-        """Returns a smaller size for products with a convolutional network on a CPU.
+    def for_curvature(self, vectors: int, may_lengthen: bool) -> tuple[int, int]:
+        """Returns the size for a product with G, and how many of the vectors to take at once.
 
-        The allocator does not reuse a larger batch's memory, and fresh pages are slow.
+        On a CPU the allocator does not reuse large arrays, and fresh pages are slow. A shorter
+        batch would spend its time reading and writing the vectors, so they take turns instead.
         """
-        flow = self.linear.flow
-        if not flow.convolutions or has_gpu():
-            return size
-        needed = flow.activations * vectors * self.linear.dtype.size
-        # Each step also reads and writes all the vectors, so it needs enough examples.
-        fewest = max(_SHORTEST_BATCH, int(self.linear.size // flow.activations))
-        return min(size, max(batch_size_within(_MOST_REUSED_BYTES, needed, size), fewest))
+        linear, size = self.linear, self.for_products(vectors)
+        each = linear.dtype.size * (linear.size + size * linear.flow.activations)
+        if has_gpu() or vectors * each < _MOST_REUSED_BYTES:
+            return size, vectors
+        divisors = (n for n in range(_FEWEST_VECTORS, vectors) if vectors % n == 0)
+        group = next(divisors, vectors)
+        if not linear.flow.convolutions:
+            longest = self.max_size * (2 if may_lengthen else 1)
+            return replace(self, max_size=longest).for_products(group), group
+        size = self.for_products(group)
+        needed = linear.flow.activations * group * linear.dtype.size
+        fewest = max(_SHORTEST_BATCH, int(linear.size // linear.flow.activations))
+        return min(size, max(batch_size_within(_MOST_REUSED_BYTES, needed, size), fewest)), group
 
     def lengthened(self, size: int, numbers: float) -> int:
         """Returns a size above `max_size` for a tiny model, whose step is mostly overhead.

@@ -24,7 +24,7 @@ import tensorflow as tf
 from keras_ctk._base.devices import crashes_on_broadcasts
 from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network.network import Forward, Network
-from keras_ctk._network.pooling import pooling_by_gathering
+from keras_ctk._network.pooling import linear_pooling
 
 
 class Point(NamedTuple):
@@ -75,7 +75,7 @@ def _dense(derivatives: list[Tensor], like: list[Tensor]) -> list[Tensor]:
     ]
 
 
-@pooling_by_gathering()
+@linear_pooling()
 def _accumulate(network: Network, point: Point, x: Nest, vector: Tensor) -> list[Tensor]:
     weights = [tf.identity(value) for value in network.chosen(point.values)]
     with tf.autodiff.ForwardAccumulator(weights, network.split(vector * point.scale)) as forward:
@@ -83,7 +83,7 @@ def _accumulate(network: Network, point: Point, x: Nest, vector: Tensor) -> list
     return _dense(forward.jvp(outputs), outputs)
 
 
-@pooling_by_gathering()
+@linear_pooling()
 def _two_tapes(network: Network, point: Point, x: Nest, vector: Tensor) -> list[Tensor]:
     """J v as the gradient in u of ⟨Jᵀu, v⟩."""
     cotangents = [tf.zeros_like(output) for output in network(point.values, x).outputs]
@@ -128,6 +128,7 @@ def _looped_vjp(network: Network, point: Point, x: Nest, cotangents: list[Tensor
     return _looped(partial(_flat_pull_back, network, point, x), cotangents, network.dtype)
 
 
+@linear_pooling("tiles")
 def _vectorised_vjp(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:
     return _vectorised(partial(_rewritten, _by_broadcasting, network, point, x), cotangents, None)
 

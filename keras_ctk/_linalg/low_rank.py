@@ -8,11 +8,12 @@ import numpy as np
 import scipy.linalg
 import tensorflow as tf
 
+from keras_ctk._base import buffers
 from keras_ctk._base.types import Array, Tensor
 from keras_ctk._linalg.cg import Operator
 from keras_ctk._linalg.sampling import allocate, round_shares
 
-_COLUMNS_FOR_A_ROW, _CACHED_COLUMNS = 4, 1024
+_COLUMNS_FOR_A_ROW = 4
 _MILD_CONDITION = 1e4
 
 
@@ -70,25 +71,19 @@ def from_gram(apply: Operator, transpose: Operator, gram: Array, xla: bool = Fal
     return LowRank(apply, transpose, values[::-1].clip(0), vectors[:, ::-1], xla)
 
 
-def leading_part(
-    blocks: list[Tensor], rank: int, rng: np.random.Generator, xla: bool = False
-) -> LowRank:
-    """Returns WᵀR, where W approximates the leading left singular vectors of R, given as blocks.
+def leading_part(rows: Array, rank: int, rng: np.random.Generator, xla: bool = False) -> LowRank:
+    """Returns WᵀR, where W approximates the leading left singular vectors of the matrix R.
 
     W comes from a sample of R's columns, which spares the product of all the rows with each other.
     """
-    squares = np.sum([_column_squares(block) for block in blocks], 0, float)
-    count = sum(map(len, blocks))
+    count, squares = len(rows), np.einsum("ip,ip->p", rows, rows).astype(float)
     chances = allocate(squares + 1e-300, np.ones(len(squares)), _COLUMNS_FOR_A_ROW * count)
     columns = np.flatnonzero(round_shares(chances, rng))
-    sample = tf.concat([tf.gather(block, columns, axis=1) for block in blocks], 0)
-    sample *= chances[columns] ** -0.5
-    gram = tf.matmul(sample, sample, transpose_b=True).numpy()
-    _, vectors = scipy.linalg.eigh(gram, subset_by_index=(count - rank, count - 1))
-    weights, starts = tf.constant(vectors.T), range(0, len(squares), _CACHED_COLUMNS)
-    slabs = (tf.concat([b[:, n : n + _CACHED_COLUMNS] for b in blocks], 0) for n in starts)
-    part = tf.concat([weights @ slab for slab in slabs], 1)
-    return from_gram(*products([part], xla), tf.matmul(part, part, transpose_b=True).numpy(), xla)
+    sample = rows.take(columns, 1) * (chances[columns] ** -0.5).astype(rows.dtype)
+    _, vectors = scipy.linalg.eigh(sample @ sample.T, subset_by_index=(count - rank, count - 1))
+    part = buffers.empty_aligned((rank, rows.shape[1]), rows.dtype.name)
+    np.matmul(vectors.T, rows, out=part)
+    return from_gram(*products([buffers.as_tensor(part)], xla), part @ part.T, xla)
 
 
 def products(blocks: list[Tensor], xla: bool = False) -> tuple[Operator, Operator]:
@@ -102,10 +97,6 @@ def from_eigenpairs(values: Array, vectors: Tensor, xla: bool = False) -> LowRan
     apply, transpose = products([vectors], xla)
     lengths = tf.constant(np.sqrt(values), vectors.dtype)
     return LowRank(lambda v: apply(v) * lengths, lambda w: transpose(w * lengths), values, xla=xla)
-
-
-def _column_squares(block: Tensor) -> Tensor:
-    return sum(tf.reduce_sum(tf.square(block[n : n + 16]), 0) for n in range(0, len(block), 16))
 
 
 def _apply(blocks: list[Tensor], vectors: Tensor) -> Tensor:

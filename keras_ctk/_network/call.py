@@ -16,7 +16,7 @@ from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
 from keras_ctk._network.adapters import unmerged_call
 from keras_ctk._network.internals import MODEL_LOCK
-from keras_ctk._network.pooling import pooling_by_gathering
+from keras_ctk._network.pooling import linear_pooling
 from keras_ctk._network.resize import resizing_by_matrices
 from keras_ctk._network.time_distributed import corrected_call
 
@@ -130,7 +130,7 @@ def differentiable(model: keras.Layer, zeroed: Sequence[int]) -> Iterator[None]:
     """
     with MODEL_LOCK, contextlib.ExitStack() as stack:
         stack.enter_context(resizing_by_matrices())
-        stack.enter_context(pooling_by_gathering(only_3d=True))
+        stack.enter_context(linear_pooling("3d"))
         for layer in internals.all_layers(model):
             if own := corrected_call(layer) or unmerged_call(layer):
                 stack.enter_context(replaced_call(layer, own))

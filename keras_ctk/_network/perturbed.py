@@ -9,7 +9,7 @@ from keras_ctk._base.types import Nest, Tensor
 from keras_ctk._network import internals
 from keras_ctk._network.call import differentiable, zeroed_by_cudnn
 from keras_ctk._network.heads import before_activation
-from keras_ctk._network.pooling import pooling_by_gathering
+from keras_ctk._network.pooling import linear_pooling
 
 
 def perturbed_call(
@@ -46,7 +46,7 @@ def perturbed_call(
         return [each for output in tf.nest.flatten(called[0]) for each in _logits(output)]
 
     if linearize:
-        with pooling_by_gathering():
+        with linear_pooling():
             logits, slopes = _two_tapes(logits_at, weights, steps)
         moved = {f.ref(): f if d is None else f + d for f, d in zip(logits, slopes, strict=True)}
         outputs = tf.nest.map_structure(lambda output: _activated(output, moved), called[0])

@@ -4,13 +4,14 @@ XLA's second derivative of max-pooling, which every Jacobian-vector product uses
 of a window in bfloat16, and so often follows the wrong element. TensorFlow's first derivative of 3D
 pooling on a CPU can count every element that ties for the maximum. Here the position of each
 maximum is found once, without any derivative, and the pooling is a `gather` at those positions.
+Windows that tile an image are averaged under a mask instead, which is faster for many vectors.
 """
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -20,18 +21,19 @@ from keras_ctk._network import internals
 
 
 @contextlib.contextmanager
-def pooling_by_gathering(only_3d: bool = False) -> Iterator[None]:
-    """Replace the operations behind all of Keras's and TensorFlow's max-pooling, in this thread."""
+def linear_pooling(which: Literal["all", "3d", "tiles"] = "all") -> Iterator[None]:
+    """Replace the operations behind Keras's and TensorFlow's max-pooling, in this thread."""
     with internals.MODEL_LOCK, contextlib.ExitStack() as stack:
         for owner, name in internals.MAX_POOLS:
-            if not only_3d or "3d" in name.lower():
-                pool = functools.partial(_max_pool, getattr(owner, name))
+            if which == "all" or (which == "3d") == ("3d" in name.lower()):
+                pool = functools.partial(_max_pool, getattr(owner, name), which == "tiles")
                 stack.enter_context(internals.replaced(owner, name, pool))
         yield
 
 
 def _max_pool(
     original: Callable[..., Tensor],
+    only_tiles: bool,
     input: Tensor,
     ksize: Any,
     strides: Any,
@@ -42,6 +44,11 @@ def _max_pool(
     given = {"ksize": ksize, "strides": strides, "padding": padding, **options}
     sizes, steps = (tf.get_static_value(each) for each in (ksize, strides))
     if sizes is None or steps is None or not x.dtype.is_floating:
+        return original(input=x, **given)
+    if _are_tiles(list(sizes), list(steps), padding):
+        unnamed = given | {"name": None}
+        return _masked_mean(x, list(map(int, sizes)), lambda y: original(input=y, **unnamed))
+    if only_tiles:
         return original(input=x, **given)
     # It checks the arguments and gives the shape. Nothing reads its result, so no graph runs it.
     result_shape = original(input=tf.stop_gradient(x), **given).shape
@@ -64,6 +71,33 @@ def _max_pool(
     x = tf.reshape(x, shape)
     x.set_shape(result_shape)
     return x
+
+
+def _are_tiles(sizes: list[int], steps: list[int], padding: str) -> bool:
+    """Whether the windows tile an image, and dividing by their area involves no rounding."""
+    is_image = len(sizes) == 4 and sizes[0] == sizes[3] == 1
+    return (
+        is_image and sizes == steps and padding == "VALID" and math.log2(math.prod(sizes)) % 1 == 0
+    )
+
+
+def _masked_mean(x: Tensor, sizes: list[int], pool: Callable[[Tensor], Tensor]) -> Tensor:
+    """Returns the first maximum of each tile, as the tile's mean with zeros in all other places."""
+    (_, height, width, _), area, values = sizes, math.prod(sizes), tf.stop_gradient(x)
+    rows, columns = map(tf.range, keras.ops.shape(x)[1:3])
+
+    def is_maximum(image: Tensor) -> Tensor:
+        maxima = pool(image)
+        for axis, places in ((2, columns // width), (1, rows // height)):
+            last = keras.ops.shape(maxima)[axis] - 1  # No tile covers what is left at the edge.
+            maxima = tf.gather(maxima, tf.minimum(places, last), axis=axis)
+        return image >= maxima
+
+    ranks = tf.cast(area - (rows % height * width)[:, None] - columns % width, x.dtype)[..., None]
+    chosen = is_maximum(tf.cast(is_maximum(values), x.dtype) * ranks)
+    return area * tf.nn.avg_pool2d(
+        tf.where(chosen, x, tf.zeros([], x.dtype)), sizes, sizes, "VALID"
+    )
 
 
 def _maxima(x: Tensor, shape: list[Any], axis: int, windows: Tensor) -> Tensor:

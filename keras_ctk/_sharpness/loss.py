@@ -15,7 +15,7 @@ from keras_ctk._data.run import Feed
 from keras_ctk._data.step import Step
 from keras_ctk._jacobian.routes import Point
 from keras_ctk._likelihoods.scores import hard, wrong_share
-from keras_ctk._network.pooling import pooling_by_gathering
+from keras_ctk._network.pooling import linear_pooling
 
 
 class LossLandscape:
@@ -51,7 +51,7 @@ class LossLandscape:
     def batch_hessian_product(self, feed: Feed, point: Point, vector: Tensor) -> Tensor:
         """Multiplies a vector by the Hessian of one batch's summed loss, in a traced function."""
         step = tf.zeros_like(vector)
-        with tf.GradientTape(watch_accessed_variables=False) as tape, pooling_by_gathering():
+        with tf.GradientTape(watch_accessed_variables=False) as tape, linear_pooling():
             tape.watch(step)
             along = tf.reduce_sum(self._gradient(feed, point, step)[1] * vector)
         return tape.gradient(along, step, unconnected_gradients="zero")

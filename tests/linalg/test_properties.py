@@ -82,7 +82,7 @@ def test_the_leading_part_of_a_wide_matrix_preconditions_about_as_well_as_its_ei
     rng, rank = np.random.default_rng(0), 20
     left = np.linalg.qr(rng.normal(size=(100, 100)))[0] * 300 / np.arange(1, 101) ** 1.5
     rows = left @ np.linalg.qr(rng.normal(size=(3000, 100)))[0].T * rng.lognormal(size=3000)
-    part = leading_part([tf.constant(each, "float32") for each in np.split(rows, 4)], rank, rng)
+    part = leading_part(rows.astype("float32"), rank, rng)
     _, singular, basis = np.linalg.svd(rows, full_matrices=False)
     np.testing.assert_allclose(part.eigenvalues[:10], singular[:10] ** 2, rtol=0.02)
     floor = 1 + part.eigenvalues[-1]

@@ -12,7 +12,7 @@ from keras import layers
 
 import keras_ctk as ctk
 from keras_ctk._jacobian.linearisation import linearise
-from keras_ctk._network.pooling import pooling_by_gathering
+from keras_ctk._network.pooling import linear_pooling
 
 SLOW = pytest.mark.exhaustive
 
@@ -76,7 +76,7 @@ def test_the_tangent_is_that_of_each_windows_first_maximum(name):
     pool, shape, *window = POOLS[name]
     x, tangent = close_values(*shape)
     xla = name != "explicit padding"  # An older XLA has no such pooling at all.
-    y, found = compiled_jvp(pooling_by_gathering()(pool), x, tangent, xla)
+    y, found = compiled_jvp(linear_pooling()(pool), x, tangent, xla)
     np.testing.assert_array_equal(y, pool(x))
     np.testing.assert_array_equal(found, at_first_maxima(x, tangent, *window))
 

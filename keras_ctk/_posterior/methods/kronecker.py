@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import tensorflow as tf
 
-from keras_ctk._base import arguments, seeds
+from keras_ctk._base import arguments, buffers, seeds
 from keras_ctk._base.types import Array
 from keras_ctk._base.warnings import warn
 from keras_ctk._curvature.ggn import Curvature
@@ -30,7 +30,6 @@ from keras_ctk._posterior.methods.sampled import Sampled, sampled_cost
 from keras_ctk._posterior.noise.scales import Scales, estimates_scales, first_noise, settle_scales
 from keras_ctk._posterior.prior import Prior
 
-_ALIGNMENT = 64
 _MOST_LOADED = 2**35
 
 
@@ -209,16 +208,12 @@ class Kronecker(Sampled):
         cls, scale: float, count: int, dtype: str, spectrum: KroneckerSpectrum, **state: Any
     ) -> Self:
         size = sum(math.prod(factors.shape) for factors in state["factors"])
-        # An aligned array can become a tensor without the copy that would double the peak memory.
-        raw = np.empty(count * size * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
-        draws = raw[-raw.ctypes.data % _ALIGNMENT :][: len(raw) - _ALIGNMENT].view(dtype)
-        draws = draws.reshape(count, size)
+        draws = buffers.empty_aligned((count, size), dtype)
         for n in range(count):
             seed = state["key"].astype(np.int64) + np.array([0, n])
             draws[n] = seeds.normal_vector(tf.constant(size, tf.int64), tf.constant(seed))
         spectrum.apply_in_place(draws, lambda values: scale / np.sqrt(1 + state["gain"] * values))
-        samples = tf.identity(tf.experimental.dlpack.from_dlpack(draws.__dlpack__()))
-        return cls(scale, samples, **state)
+        return cls(scale, buffers.as_tensor(draws), **state)
 
     @staticmethod
     def _memory(curvature: Curvature) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ctk._base.types import Array, Tensor
-from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature, check_finite
+from keras_ctk._curvature.ggn import USUAL_PASSES, Curvature, Selection, check_finite
 from keras_ctk._curvature.sketch import Sketch
 from keras_ctk._data.fingerprint import digest
 from keras_ctk._linalg.cg import Iterate, conjugate_gradients, row_dots
@@ -24,6 +24,8 @@ from keras_ctk._posterior.prior import Prior
 # A scale is settled once it would move by less than this fraction.
 _SCALE_TOLERANCE = 0.01
 SCALE_PROBES = 4
+_NEGLIGIBLE = 2.0
+"""Leaving out this many times `rtol` × dof of α²·tr G has made an error of under half of `rtol`."""
 
 
 class RTO(Sampled):
@@ -90,10 +92,7 @@ class Sampler:
         data_part = self._data_part(noise)
         curvature.monitor.begin_phase("Solving for the samples", USUAL_PASSES, settings.rtol)
 
-        def product(vectors: Tensor) -> Tensor:
-            return vectors / variance + curvature.product(vectors, noise)[0]
-
-        def start() -> tuple[Iterator[Iterate], Array]:
+        def start(select: Selection) -> tuple[Iterator[Iterate], Array]:
             """A solver that begins from the true residual, and dof at the present solution."""
             residual, dof = self.right_hand_side(noise), np.zeros(len(noise))
             if self.solution is None:
@@ -101,6 +100,10 @@ class Sampler:
             else:
                 image, dof = curvature.product(self.solution, noise)
                 residual -= self.solution / variance + image
+
+            def product(vectors: Tensor) -> Tensor:
+                return vectors / variance + curvature.product(vectors, noise, select)[0]
+
             xla = curvature.linear.products.xla_for_vectors
             return conjugate_gradients(product, precondition, self.solution, residual, xla=xla), dof
 
@@ -116,15 +119,17 @@ class Sampler:
             return self._stopped or iterations >= settings.max_iterations
 
         # The solver's running residual drifts from the true one, which has the last word. If a
-        # fresh start has not even halved that, rounding is the limit.
+        # fresh start has not even halved that, rounding is the limit. Only the first run of the
+        # solver leaves out examples, so a later run corrects any error that this has caused.
+        most_examples = self._sketch.without_negligible(noise, _NEGLIGIBLE * settings.rtol)
         iterations, previous = 0, np.inf
         while True:
-            states, dof = start()
+            states, dof = start(iter if iterations else most_examples)
             take(next(states))
             if self.residual <= settings.rtol or self.residual > previous / 2 or spent():
                 return self._freedom(noise, dof), dof, self.residual
             previous = self.residual if iterations else np.inf
-            while self.residual > 0.9 * settings.rtol and not spent():
+            while self.residual > 0.85 * settings.rtol and not spent():
                 take(next(states))
                 curvature.backup.save(self._name, [self.solution])
                 iterations += 1
