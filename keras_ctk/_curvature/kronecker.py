@@ -99,8 +99,8 @@ def kronecker_factors(curvature: Curvature, noise: Array) -> list[Factors]:
     curvature.monitor.begin_phase("Computing the Kronecker factors", passes)
     given = tf.constant(noise), linear.network.split(linear.point.scale)
     compiled = curvature.step(step, key="kronecker")
-    share, name = passes / curvature.scale, f"factors {digest(noise)} {passes}"
-    done, *kept = curvature.backup.load(name) or np.zeros(3)
+    share, name = float(passes / curvature.scale), f"factors {digest(noise)} {passes}"
+    done, *kept = curvature.backup.load(name) or (0, 0, 0)
     sums: dict[str, Any] = dict(zip(dict.fromkeys(dtypes), kept, strict=False))
     for number in range(int(done), passes):
         rng = seeds.generator(curvature.settings.seed, "kronecker", number)

@@ -24,6 +24,8 @@ from keras_ctk._linalg.low_rank import LowRank, from_eigenpairs, from_gram, lead
 _FLOAT32_LIMIT = 3e5
 _LEADING = 5
 """One in so many of a sampled sketch's eigenvalues is trusted."""
+_REUSED_BYTES = 30 * 2**20
+"""The allocator takes fresh pages for every larger tensor."""
 _FEWEST_ROWS, _WIDE = 500, 16
 """A sketch with fewer rows, or with fewer weights for each row, is quick to decompose whole."""
 
@@ -134,7 +136,7 @@ class Sketch:
     def _leading(self, count: int) -> LowRank:
         # NumPy gets large pages from the system, which fill several times faster than a tensor's.
         rows, start = np.empty((count, self._curvature.linear.size), self.dtype), 0
-        for block in self._rows(self._batches):
+        for block in self._rows(self._batches, max(8, _REUSED_BYTES // rows[0].nbytes)):
             rows[start : (start := start + len(block))] = block
         rng = seeds.generator(self._curvature.settings.seed, "columns")
         xla = self._curvature.linear.products.xla_for_vectors
@@ -175,8 +177,9 @@ class Sketch:
         )
         return from_gram(*operators, gram, xla)
 
-    def _rows(self, batches: list[Batch]) -> Iterator[Tensor]:
-        size, point = self._curvature.sizer.for_gradients("rows"), self._curvature.linear.point
+    def _rows(self, batches: list[Batch], longest: float = np.inf) -> Iterator[Tensor]:
+        size = int(min(self._curvature.sizer.for_gradients("rows"), longest))
+        point = self._curvature.linear.point
         for batch, rows in run(self._rows_step, batches, size, point):
             yield tf.cast(rows[: batch.size], self.dtype)
 

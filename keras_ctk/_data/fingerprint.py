@@ -35,11 +35,13 @@ def _hash_rows(leaf: Array) -> Array:
         codes = [zlib.crc32(item.encode() if isinstance(item, str) else item) for item in leaf.flat]
         words = np.array(codes, np.uint64).reshape(leaf.shape)
     else:
-        words = np.ascontiguousarray(leaf, np.float32).view(np.uint32).astype(np.uint64)
-    while words.ndim > 1:
-        places = np.arange(1, words.shape[-1] + 1, dtype=np.uint64) + np.uint64(words.ndim << 32)
-        words = words @ (_scramble(places) | np.uint64(1))
-    return words
+        words = np.ascontiguousarray(leaf, np.float32).view(np.uint32)
+    # A word's multiplier is the product of one odd number for its place on each axis.
+    multipliers = np.ones(1, np.uint64)
+    for axis, length in enumerate(words.shape[1:], 2):
+        places = np.arange(1, length + 1, dtype=np.uint64) + np.uint64(axis << 32)
+        multipliers = np.outer(multipliers, _scramble(places) | np.uint64(1)).ravel()
+    return np.asarray(np.einsum("ij,j", words.reshape(len(words), len(multipliers)), multipliers))
 
 
 def _scramble(words: Array) -> Array:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import keras
 import tensorflow as tf
 
 from keras_ctk._base.devices import crashes_on_broadcasts
@@ -193,7 +194,7 @@ def _factors(gradient: Tensor) -> list[Tensor]:
 def _by_patches(gradient: Tensor) -> Tensor:
     """One example's gradient of a convolution's kernel, as a matrix product.
 
-    TensorFlow's own operation is vectorised by a loop over the examples.
+    TensorFlow vectorises its own operation, and `extract_patches`, by a loop over the examples.
     """
     op = gradient.op
     if op.type != "Conv2DBackpropFilter" or not gradient.shape.is_fully_defined():
@@ -205,8 +206,12 @@ def _by_patches(gradient: Tensor) -> Tensor:
     )
     if layout != b"NHWC" or padding == b"EXPLICIT" or image.shape[-1] != channels:
         return gradient
-    patches = tf.image.extract_patches(image, [1, height, width, 1], strides, rates, padding)
-    patches = tf.reshape(patches, [-1, height * width * channels])
+    # Each patch's pixels, numbered from 1, so that 0 is left for the padding.
+    rows, columns = keras.ops.shape(image)[1:3]
+    numbers = tf.reshape(tf.range(1, rows * columns + 1), [1, rows, columns, 1])
+    places = tf.image.extract_patches(numbers, [1, height, width, 1], strides, rates, padding)
+    pixels = tf.pad(tf.reshape(image, [-1, channels]), [[1, 0], [0, 0]])
+    patches = tf.reshape(tf.gather(pixels, places), [-1, height * width * channels])
     product = tf.matmul(patches, tf.reshape(back, [-1, filters]), transpose_a=True)
     return tf.reshape(product, gradient.shape)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import keras
 import tensorflow as tf
 
 from keras_ctk._base.types import Nest, Tensor
@@ -63,7 +64,7 @@ class Network:
 
     def __call__(self, values: Sequence[Tensor], x: Nest) -> Forward:
         """Run the model on inputs or features, with a value for each variable. Only in a trace."""
-        forward = Forward([], [], [])
+        forward, count = Forward([], [], []), keras.ops.shape(tf.nest.flatten(x)[0])[0]
         if features.are_features(x):
             outputs = tf.nest.flatten(
                 features.outputs_from(self.structure, self.indices, values, x)
@@ -77,7 +78,8 @@ class Network:
             arranged = arrange(tf.cast(output, self.dtype), head)
             if reading.coordinates is not None:
                 arranged = reading.coordinates(arranged)
-            positions = tf.shape(arranged[..., :1])
+            # A step that reads only the masks then need not compute the outputs.
+            positions = [count, keras.ops.shape(arranged)[1], 1]
             if mask is not None and mask.shape.rank == output.shape.rank - 1 + head.positions_last:
                 forward.masks.append(tf.reshape(tf.cast(mask, self.dtype), positions))
             else:

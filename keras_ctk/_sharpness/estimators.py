@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Literal
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -124,10 +125,13 @@ class SharedProbe:
 def _masked_signs(linear: Linearisation, feed: Feed, point: Point) -> list[Tensor]:
     """Draws random signs shaped like the outputs, with zeros at masked positions."""
     forward = linear.forward(point, feed.x)
-    signs = seeds.signs_like(list(map(tf.shape, forward.outputs)), feed.seed, linear.dtype)
+    heads = list(zip(forward.outputs, forward.masks, strict=True))
+    # Where the outputs' shape is known, the graph does not compute them here.
+    shapes = [[tf.shape(mask)[0], *keras.ops.shape(output)[1:]] for output, mask in heads]
+    signs = seeds.signs_like(shapes, feed.seed, linear.dtype)
     return [
         tf.ensure_shape(sign, output.shape) * mask
-        for sign, output, mask in zip(signs, forward.outputs, forward.masks, strict=True)
+        for sign, (output, mask) in zip(signs, heads, strict=True)
     ]
 
 
