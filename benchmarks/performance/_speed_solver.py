@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 import keras_ctk as ctk
 from benchmarks.performance._speed_baselines import Algorithm1, gradient_pass
+from benchmarks.shared import images
 from benchmarks.shared.timing import compared, seconds, timed
 from keras_ctk._curvature.options import open_curvature
 from keras_ctk._curvature.sketch import Sketch
@@ -14,6 +16,18 @@ from keras_ctk._linalg.cg import conjugate_gradients
 
 SAMPLES, FOLLOWED, MOST_PASSES, TOLERANCE = 32, 2, 200, 0.05
 NOISE = np.ones(1)
+BUILDERS = {"MLP": lambda: images.mlp(256, 128), "CNN": images.cnn}
+EPOCHS = {"MLP": 10, "CNN": 3}
+
+
+def trained(name, x, y):
+    """Returns one of the two networks, trained and ending at the logits."""
+    keras.utils.set_random_seed(0)
+    model, path = BUILDERS[name](), images.work("speed") / f"{name}.npz"
+    images.train_once(model, path, x, y, 128, EPOCHS[name])
+    model.layers[-1].activation = keras.activations.linear
+    model.compile(loss=images.CROSS_ENTROPY)
+    return model
 
 
 def curvature_of(model, x, y, **settings):

@@ -18,6 +18,7 @@ import keras_ctk as ctk
 from benchmarks.performance import _callback_cost as callback_cost
 from benchmarks.performance import _speed_solver as speed_solver
 from benchmarks.performance._speed_baselines import fastest_algorithm_2, gradient_pass
+from benchmarks.performance._speed_solver import BUILDERS
 from benchmarks.shared import images
 from benchmarks.shared.timing import compared, seconds, spread, timed
 from keras_ctk._curvature.kronecker import kronecker_factors
@@ -28,8 +29,6 @@ from keras_ctk._network.model_structure import expected_inputs
 from keras_ctk._sharpness.estimators import Estimator
 from keras_ctk._sharpness.rounds import Rounds
 
-BUILDERS = {"MLP": lambda: images.mlp(256, 128), "CNN": images.cnn}
-EPOCHS = {"MLP": 10, "CNN": 3}
 UCI_UNITS = {"kin8nm": 50, "protein": 100}
 FIRST_RESULT = """
 import time, tensorflow, tensorflow_probability as tfp
@@ -53,13 +52,7 @@ class Suite:
 
     @functools.cache  # noqa: B019
     def _model(self, name):
-        """Trained, and ending at the logits."""
-        keras.utils.set_random_seed(0)
-        model, path = BUILDERS[name](), images.work("speed") / f"{name}.npz"
-        images.train_once(model, path, self._x, self._y, 128, EPOCHS[name])
-        model.layers[-1].activation = keras.activations.linear
-        model.compile(loss=images.CROSS_ENTROPY)
-        return model
+        return speed_solver.trained(name, self._x, self._y)
 
     def _peer(self, job, model, x, y, x_test):
         with tempfile.TemporaryDirectory() as folder:

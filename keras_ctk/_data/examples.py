@@ -49,7 +49,6 @@ class Examples:
     def __init__(self, source: Source, steps_name: str = "steps", workers: Workers = ALONE) -> None:
         self.arrays, self.given = source.arrays, source.given
         self._steps_name = steps_name
-        self._total_weight: float | None = None
         self._read: Callable[[], Iterator[Batch]] = source.read
         self._may_change = source.arrays is None and source.repeatable
         if source.is_distributed and workers.count > 1:
@@ -123,13 +122,10 @@ class Examples:
     @property
     def total_weight(self) -> float:
         """N: the sum of the examples' weights."""
-        if self._total_weight is None:
-            unweighted = absent(self.probe.weight)
-            total = self.count if unweighted else self._weights_of_shards.sum()
-            if total == 0:
-                raise ValueError("Every example has weight 0. Give some a positive weight.")
-            self._total_weight = float(total)
-        return self._total_weight
+        total = self.count if absent(self.probe.weight) else self._weights_of_shards.sum()
+        if total == 0:
+            raise ValueError("Every example has weight 0. Give some a positive weight.")
+        return float(total)
 
     @property
     def counted_weight(self) -> float:
@@ -156,7 +152,9 @@ class Examples:
                 start += batch.size
 
         found, recording = copy.copy(self), functools.cache(lambda: Recording(chosen()))
-        found.count, found.arrays, found.given, found._total_weight = count, None, None, None
+        for cached in ("_weights_of_shards", "_outlier_masses"):
+            vars(found).pop(cached, None)
+        found.count, found.arrays, found.given = count, None, None
         found._counts = np.diff(np.searchsorted(rows, bounds)).tolist()
         found._read, found._may_change, found._checksum = lambda: recording()(), False, 0
         return found

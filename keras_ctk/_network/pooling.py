@@ -22,7 +22,10 @@ from keras_ctk._network import internals
 
 @contextlib.contextmanager
 def linear_pooling(which: Literal["all", "3d", "tiles"] = "all") -> Iterator[None]:
-    """Replace the operations behind Keras's and TensorFlow's max-pooling, in this thread."""
+    """Replace the operations behind Keras's and TensorFlow's max-pooling, in this thread.
+
+    `which` limits that to 3D pooling, or to windows that tile an image.
+    """
     with internals.MODEL_LOCK, contextlib.ExitStack() as stack:
         for owner, name in internals.MAX_POOLS:
             if which == "all" or (which == "3d") == ("3d" in name.lower()):
@@ -74,11 +77,9 @@ def _max_pool(
 
 
 def _are_tiles(sizes: list[int], steps: list[int], padding: str) -> bool:
-    """Whether the windows tile an image, and dividing by their area involves no rounding."""
+    """Whether small windows tile an image, and dividing by their area involves no rounding."""
     is_image = len(sizes) == 4 and sizes[0] == sizes[3] == 1
-    return (
-        is_image and sizes == steps and padding == "VALID" and math.log2(math.prod(sizes)) % 1 == 0
-    )
+    return is_image and sizes == steps and padding == "VALID" and math.prod(sizes) in (2, 4, 8, 16)
 
 
 def _masked_mean(x: Tensor, sizes: list[int], pool: Callable[[Tensor], Tensor]) -> Tensor:

@@ -49,6 +49,8 @@ POOLS = {
         lambda x: keras.ops.max_pool(x, 3, 2, "same"),
         *((2, 5, 6, 2), (1, 3, 3, 1), (1, 2, 2, 1), (NONE, EDGE, (0, 1), NONE)),
     ),
+    "tiles": (layers.MaxPool2D(), (2, 5, 7, 2), (1, 2, 2, 1), (1, 2, 2, 1), NONE),
+    "1d tiles": (layers.MaxPool1D(4), (2, 9, 2), (1, 4, 1), (1, 4, 1), NONE),
     "1d": (layers.MaxPool1D(3), (2, 8, 2), (1, 3, 1), (1, 3, 1), NONE),
     "3d": (
         lambda x: tf.nn.max_pool3d(x, 2, (1, 2, 2), "VALID"),
@@ -71,10 +73,12 @@ POOLS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[SLOW] * (n != "3d")) for n in POOLS])
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.ci_cases("3d", "tiles")
 def test_the_tangent_is_that_of_each_windows_first_maximum(name):
     pool, shape, *window = POOLS[name]
     x, tangent = close_values(*shape)
+    x[(1,) * x.ndim] = -np.inf  # As a mask would leave it.
     xla = name != "explicit padding"  # An older XLA has no such pooling at all.
     y, found = compiled_jvp(linear_pooling()(pool), x, tangent, xla)
     np.testing.assert_array_equal(y, pool(x))

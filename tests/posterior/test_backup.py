@@ -1,5 +1,9 @@
 """A fit that is interrupted resumes from `backup_dir`, and only the same fit does."""
 
+import signal
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import oracle
@@ -60,6 +64,42 @@ def test_it_resumes_with_fewer_passes_to_the_same_posterior(name, tmp_path, monk
     assert oracle.relative_error(got.stddev(), wanted.stddev()) < 5e-3
     assert oracle.relative_error(got.mean(), wanted.mean()) < 1e-3
     assert not folder.exists()
+
+
+KILLED = """
+import os, signal, sys, keras, keras_ctk as ctk, numpy as np
+from keras_ctk._data.backup import FolderBackup
+folder, save, names = sys.argv[1], FolderBackup.save, []
+
+def saving(self, name, arrays):
+    save(self, name, arrays)
+    names.append(name)
+    if names.count("samples 4") == 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+FolderBackup.save = saving
+model, data = keras.saving.load_model(folder + "/model.keras"), np.load(folder + "/data.npz")
+bayes = ctk.ConnectivityLaplace(model, prior_scale=1.0, **{options})
+bayes.fit(data["x"], data["y"], backup_dir=folder)
+"""
+
+
+@pytest.mark.exhaustive
+def test_it_resumes_after_its_process_is_killed(tmp_path):
+    case, options = problems.classifier(), CASES["rto"][1]
+    case.model.save(tmp_path / "model.keras")
+    np.savez(tmp_path / "data.npz", x=case.x, y=case.y)
+    command = [sys.executable, "-c", KILLED.format(options=options), tmp_path]
+    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+
+    def fit(**backup):
+        bayes = ctk.ConnectivityLaplace(case.model, prior_scale=1.0, **options)
+        return problems.fit(bayes, case.x, case.y, **backup)
+
+    resumed, whole = fit(backup_dir=tmp_path), fit()
+    assert resumed.report.passes < whole.report.passes
+    got, wanted = (each.function_distribution(case.x_test) for each in (resumed, whole))
+    assert oracle.relative_error(got.stddev(), wanted.stddev()) < 5e-3
 
 
 def test_a_model_with_dropout_resumes_after_it_is_built_again(tmp_path, monkeypatch):

@@ -81,6 +81,15 @@ def test_a_costly_network_takes_fewer_passes_for_factors_as_close_to_the_oracle(
         assert oracle.relative_error(got.right, want[1]) < 3 * (2 / 256) ** 0.5
 
 
+def test_a_classifiers_large_factors_stay_in_float32(monkeypatch):
+    """In float64 they would double the size of the file."""
+    monkeypatch.setattr(kronecker, "_CHEAP", 50)
+    stack = layers.Dense(8, "tanh"), layers.Dense(3, "softmax")
+    model = problems.mlp(3, *stack, loss="sparse_categorical_crossentropy")
+    factors = fitted(model, *problems.class_data(40))._fitted().predictor.covariance.factors
+    assert factors[0].left.dtype == factors[0].right.dtype == np.float32
+
+
 def test_a_long_side_keeps_its_diagonal(monkeypatch):
     case = problems.classifier()
     model = keras.models.clone_model(case.reader)
