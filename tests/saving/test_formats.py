@@ -323,3 +323,15 @@ def test_the_replaced_cholesky_factor_of_a_singular_matrix_and_ranks_with_ties()
         ordered, x = np.arange(count, dtype="float32") // 2, np.arange(-2, 30) / 2
         got = lowered(functools.partial(tf.searchsorted, ordered), x)[0]
         np.testing.assert_array_equal(got, np.searchsorted(ordered, x))
+
+
+@pytest.mark.exhaustive
+def test_a_last_layer_behind_max_pooling_is_exported(tmp_path):
+    problems.reseed()
+    stack = layers.Conv2D(2, 3, activation="relu"), layers.MaxPool2D(), layers.Flatten()
+    model = keras.Sequential([keras.Input((7, 7, 1), name="x"), *stack, layers.Dense(3, "softmax")])
+    x, y = np.random.default_rng(0).normal(size=(60, 7, 7, 1)).astype("float32"), np.arange(60) % 3
+    bayes = ctk.ConnectivityLaplace(model, subset="last_layer", likelihood="categorical")
+    wanted = problems.fit(bayes, x, y).predict(x, verbose=0)
+    for rows, got in served(bayes, tmp_path, {"x": x}):
+        np.testing.assert_allclose(got["probabilities"], wanted[rows], 1e-4, 1e-4)
