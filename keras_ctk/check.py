@@ -26,10 +26,10 @@ def _jobs(xla: bool) -> dict[str, _Job]:
     """On a small classifier with a convolution and max-pooling, on the present device."""
     rng, layers = np.random.default_rng(0), keras.layers
     stack = [layers.Conv2D(4, 3, activation="tanh"), layers.MaxPooling2D(3, 2, "same")]
-    stack += [layers.Flatten(), layers.Dense(3, "softmax")]
-    model = keras.Sequential([keras.Input((6, 6, 1)), *stack])
+    stack += [layers.MaxPooling2D(), layers.Flatten(), layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((9, 9, 1)), *stack])
     model.set_weights([rng.normal(0, 0.3, weight.shape) for weight in model.weights])
-    x = rng.normal(size=(_EXAMPLES, 6, 6, 1)).astype("float32")
+    x = rng.normal(size=(_EXAMPLES, 9, 9, 1)).astype("float32")
     y = rng.integers(3, size=_EXAMPLES)  # The curvature does not depend on the labels.
     auto: Any = "auto" if xla else False
     shared: dict[str, Any] = {"prior_scale": 0.2, "num_samples": 8}

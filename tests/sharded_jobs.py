@@ -104,6 +104,10 @@ def others(strategy, index, folder):
     data, held, found = shard(index, X, Y), sorted_data(200, 1), {}
     for method in ("kronecker", "diagonal", "low_rank"):
         found[method] = variances(problems.fit(laplace(model, method), *data))
+    # The solver leaves out the whole of the first shard.
+    x, y, weight = shard(index, X, Y, np.where(np.arange(len(X)) < len(X) // 2, 1e-9, 1))
+    bayes = problems.fit(laplace(model, "rto", rank=20), x, y, sample_weight=weight)
+    found["negligible"] = variances(bayes)
     tuned = laplace(model, "exact", prior_scale="auto")
     found["default width"] = variances(problems.fit(tuned, *data))
     problems.fit(tuned, *data, validation_data=shard(index, *held, cut=30))

@@ -268,6 +268,13 @@ def test_routes_are_those_in_the_docs(name, route, xla):
     assert (chosen.name, chosen.xla) == (route, xla)
 
 
+@pytest.mark.xdist_group("strides_and_dilation")
+def test_per_example_gradients_of_convolutions_need_no_loop():
+    case = zoo.get("strides_and_dilation")
+    products = linearised(case.model, case.x).products
+    assert {products.route(each).name for each in ("rows", "norms", "squares")} == {"vectorised"}
+
+
 @pytest.mark.parametrize("family", ["MobileNetV3Small", "ResNet50V2", "VGG16"])
 @pytest.mark.exhaustive
 def test_applications_pass_the_self_checks(family):

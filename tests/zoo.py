@@ -290,6 +290,18 @@ def max_pooling():
 
 
 @register
+def strides_and_dilation():
+    """A dilated convolution makes several images of one example."""
+    return classifier(
+        normal(8, 7, 2),
+        layers.Conv2D(2, (3, 2), dilation_rate=2, padding="same", activation="tanh"),
+        layers.Conv2D(2, (3, 4), strides=(2, 1), padding="same", activation="tanh"),
+        layers.Conv2D(2, (1, 2), strides=(2, 3)),
+        layers.Flatten(),
+    )
+
+
+@register
 def special_convolutions():
     return classifier(
         normal(6, 6, 2),

@@ -59,5 +59,5 @@ def examples_from(
 
     compiled = curvature.examples.local(curvature.plain_step(step, "output curvature"))
     for batch, found in each(compiled, own, curvature.batch_size, curvature.linear.point, noise):
-        if np.any(kept := found >= level):
+        if np.any(kept := found >= 0.999 * level):  # The histogram's step may round otherwise.
             yield batch.take(kept)

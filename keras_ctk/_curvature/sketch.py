@@ -109,6 +109,8 @@ class Sketch:
 
         The sketch understates dof, which errs on the side of keeping examples.
         """
+        if not self._curvature.examples.uniform:  # Padding would fill the batches up again.
+            return iter
         gain = (self._prior_scale * float(np.max(self._noise / noise))) ** 2
         dof = np.sum(1 - 1 / (1 + gain * self._matrix.eigenvalues))
         level = self._histogram.level(tolerance * dof / gain)

@@ -17,7 +17,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -206,14 +206,23 @@ def _by_patches(gradient: Tensor) -> Tensor:
     )
     if layout != b"NHWC" or padding == b"EXPLICIT" or image.shape[-1] != channels:
         return gradient
-    # Each patch's pixels, numbered from 1, so that 0 is left for the padding.
-    rows, columns = keras.ops.shape(image)[1:3]
-    numbers = tf.reshape(tf.range(1, rows * columns + 1), [1, rows, columns, 1])
-    places = tf.image.extract_patches(numbers, [1, height, width, 1], strides, rates, padding)
-    pixels = tf.pad(tf.reshape(image, [-1, channels]), [[1, 0], [0, 0]])
-    patches = tf.reshape(tf.gather(pixels, places), [-1, height * width * channels])
+    # One example can be several images, as it is in a dilated convolution.
+    count, rows, columns, _ = keras.ops.shape(image)
+    given = (rows, columns), keras.ops.shape(back)[1:3], (height, width), strides[1:3], rates[1:3]
+    row, column = map(_positions, *given)
+    row, column = row[:, None, :, None], column[:, None, :]
+    inside = (row >= 0) & (row < rows) & (column >= 0) & (column < columns)
+    pixels = tf.pad(tf.reshape(image, [count, rows * columns, channels]), [[0, 0], [1, 0], [0, 0]])
+    patches = tf.gather(pixels, tf.where(inside, 1 + row * columns + column, 0), axis=1)
+    patches = tf.reshape(patches, [-1, height * width * channels])
     product = tf.matmul(patches, tf.reshape(back, [-1, filters]), transpose_a=True)
     return tf.reshape(product, gradient.shape)
+
+
+def _positions(length: Any, outputs: Any, size: int, stride: int, rate: int) -> Tensor:
+    """Where each output's window lies on one axis of an image, as (outputs, size)."""
+    padding = tf.maximum((outputs - 1) * stride + (size - 1) * rate + 1 - length, 0)
+    return stride * tf.range(outputs)[:, None] + rate * tf.range(size) - padding // 2
 
 
 def _factored_squares(network: Network, point: Point, x: Nest, cotangents: list[Tensor]) -> Tensor:

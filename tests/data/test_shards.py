@@ -65,6 +65,7 @@ def test_the_other_methods_tuning_files_backups_and_the_bound(tmp_path):
     equal = ("diagonal", "default width", "tuned", "loss", "mean", "fisher", "noise", "files", "kl")
     tolerances = dict.fromkeys(equal, 2e-3) | {"kronecker": 0.1, "low_rank": 2e-3}
     tolerances |= {"bound": 0.01, "confidence": 0.01, "sharpness": 3 * 0.03 * np.sqrt(2)}
+    tolerances["negligible"] = 3 * np.sqrt(2 / 256)  # The error of a variance from 256 samples.
     for name, tolerance in tolerances.items():
         assert oracle.relative_error(found[name], alone[name]) < tolerance, name
     assert not (tmp_path / "backup").exists()

@@ -36,6 +36,7 @@ def confident():
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_vectors_that_take_turns_give_the_oracles_product(confident, xla, monkeypatch):
     monkeypatch.setattr(batch_sizer, "_MOST_REUSED_BYTES", 2**10)
+    monkeypatch.setattr(batch_sizer, "has_gpu", lambda: False)
     given = confident.model, confident.x, confident.y, "connectivity", None
     curvature = open_curvature(*given, jit_compile=xla)
     assert curvature.sizer.for_curvature(18, False)[1] == 9
@@ -44,6 +45,25 @@ def test_vectors_that_take_turns_give_the_oracles_product(confident, xla, monkey
     wanted = vectors @ oracle.curvature("categorical", *confident.train)
     assert oracle.relative_error(product, wanted) < 1e-4
     assert form == pytest.approx(np.sum(wanted * vectors, 1).mean(), rel=1e-4)
+
+
+def test_two_dense_heads_in_longer_batches_give_the_oracles_product(monkeypatch):
+    monkeypatch.setattr(batch_sizer, "_MOST_REUSED_BYTES", 2**10)
+    monkeypatch.setattr(batch_sizer, "has_gpu", lambda: False)
+    start = keras.Input((3,))
+    hidden = layers.Dense(4, "tanh")(start)
+    model = keras.Model(start, [layers.Dense(1)(hidden), layers.Dense(1)(hidden)])
+    model.compile(loss=["mse", "mse"])
+    (x, y), noise = problems.regression_data(20), np.array([0.5, 2.0])
+    many = np.tile(x, (210, 1)), [np.tile(y, 210)] * 2
+    curvature = open_curvature(model, *many, "connectivity", None, jit_compile=False)
+    assert curvature.sizer.for_curvature(16, True) == (1024, 8)
+    vectors = np.random.default_rng(0).normal(size=(16, curvature.linear.size)).astype("float32")
+    product, forms = curvature.product(tf.constant(vectors), noise)
+    heads = zip(oracle.linearise(model, x), noise, strict=True)
+    parts = [210 * vectors @ oracle.curvature("gaussian", *head, sigma) for head, sigma in heads]
+    assert oracle.relative_error(product, sum(parts)) < 1e-4
+    np.testing.assert_allclose(forms, np.sum(parts * vectors, 2).mean(1), 1e-4)
 
 
 def test_what_is_left_out_has_no_more_curvature_than_is_allowed(confident):

@@ -120,7 +120,7 @@ class Sampler:
 
         # The solver's running residual drifts from the true one, which has the last word. If a
         # fresh start has not even halved that, rounding is the limit. Only the first run of the
-        # solver leaves out examples, so a later run corrects any error that this has caused.
+        # solver leaves out examples, so a later run corrects the result if that costs too much.
         most_examples = self._sketch.without_negligible(noise, _NEGLIGIBLE * settings.rtol)
         iterations, previous = 0, np.inf
         while True:
