@@ -163,8 +163,7 @@ class Curvature:
         """Returns the batch size for a pass that draws nothing, unless the caller has set one."""
         if self.settings.given_batch_size or not self.examples.uniform:
             return size
-        numbers = example_size(self.examples.probe) + rows * self.linear.size
-        return self.sizer.lengthened(size, numbers)
+        return self.sizer.lengthened(size, example_size(self.examples.probe), rows)
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """One pass over the labelled data, with features for inputs where the network has them."""

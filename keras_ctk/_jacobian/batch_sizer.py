@@ -67,13 +67,15 @@ class BatchSizer:
         fewest = max(_SHORTEST_BATCH, int(linear.size // linear.flow.activations))
         return min(size, max(batch_size_within(_MOST_REUSED_BYTES, needed, size), fewest)), group
 
-    def lengthened(self, size: int, numbers: float) -> int:
-        """Returns a size above `max_size` for a tiny model, whose step is mostly overhead.
+    def lengthened(self, size: int, numbers: float, rows: bool) -> int:
+        """Returns a size above `max_size` for a small model, whose step is mostly overhead.
 
-        `numbers` is how many each example holds besides the network's activations.
+        `numbers` is how many each example holds besides the network's activations. With `rows`,
+        each example also has a row of J. Without, the step is a forward pass.
         """
-        numbers += 3 * self.linear.structure.flow.activations
-        room = min(_MOST_CACHED_NUMBERS, self.budget / 64)
+        numbers += 3 * self.linear.structure.flow.activations + rows * self.linear.size
+        most = _MOST_CACHED_NUMBERS if rows else _MOST_REUSED_BYTES / self.linear.dtype.size
+        room = min(most, self.budget / 64)
         longest = batch_size_within(room, numbers, _LONGEST_BATCH)
         return size if size < self.max_size else max(size, longest)
 

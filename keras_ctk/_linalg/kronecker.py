@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 
 from keras_ctk._base.types import Array
 
@@ -76,7 +75,8 @@ def _reciprocal(values: Array) -> Array:
 def _eigenpairs(factor: Array) -> tuple[Array, Array | None]:
     if factor.ndim == 1:
         return factor.astype(np.float64), None
-    values, vectors = scipy.linalg.eigh(factor.astype(np.float64), driver="evd")
+    # SciPy has a BLAS of its own, whose waiting threads would slow the products that follow.
+    values, vectors = np.linalg.eigh(np.asarray_chkfinite(factor, np.float64))
     return values.clip(0), vectors.astype(factor.dtype)
 
 
